@@ -1,0 +1,24 @@
+"""Fast mixture-of-experts layers and grouped GEMMs. Names outside `__all__` are unstable."""
+
+from .activation import Activation
+from .functional import fused_experts, fused_moe
+from .gemm import grouped_mm
+from .layer import FusedMoE
+from .plan import expert_plan
+from .routing import Routing
+from .version import __version__
+from .weights import ExpertWeights
+from .workspace import workspace_bytes
+
+__all__ = [
+    "Activation",
+    "ExpertWeights",
+    "FusedMoE",
+    "Routing",
+    "__version__",
+    "expert_plan",
+    "fused_experts",
+    "fused_moe",
+    "grouped_mm",
+    "workspace_bytes",
+]

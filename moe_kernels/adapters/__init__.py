@@ -1,0 +1,1 @@
+"""Translations between other frameworks and this package. Importing one imports its framework."""

@@ -1,0 +1,47 @@
+"""`Routing` in PyTorch operations, with no host synchronisation."""
+
+import math
+
+import torch
+
+from ..routing import RoutingSpec
+
+
+def _best(keys: torch.Tensor, count: int) -> torch.Tensor:
+    """Indices of the largest keys. Unlike `topk`, a stable sort settles ties."""
+    return keys.sort(dim=-1, descending=True, stable=True).indices[..., :count]
+
+
+def _nan_last(keys: torch.Tensor) -> torch.Tensor:
+    return torch.where(keys.isnan(), -math.inf, keys + 0.0)  # the sum turns -0 into 0
+
+
+def route(
+    spec: RoutingSpec, logits: torch.Tensor, bias: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    logits = logits.float()
+    scores = logits.softmax(-1) if spec.scoring == "softmax" else logits.sigmoid()
+    # Scores rise with logits, which keep apart what the scores would round together.
+    keys = _nan_last(logits if bias is None else scores + bias)
+    if spec.top_groups < spec.groups:
+        grouped = keys.unflatten(-1, (spec.groups, -1))
+        size = grouped.shape[-1]
+        worth = _nan_last(grouped.topk(1 if bias is None else min(2, size)).values.sum(-1))
+        kept = _best(worth, spec.top_groups).sort().values
+        eligible = (kept[..., None] * size + torch.arange(size, device=keys.device)).flatten(-2)
+        ids = eligible.gather(-1, _best(keys.gather(-1, eligible), spec.top_k))
+    else:
+        ids = _best(keys, spec.top_k)
+    weights = scores.gather(-1, ids)
+    if spec.renormalize:
+        weights = weights / weights.sum(-1, keepdim=True).clamp(min=torch.finfo(torch.float32).tiny)
+    return weights * spec.scale, ids.int()
+
+
+def local_ids(ids: torch.Tensor, expert_map: torch.Tensor | None, experts: int) -> torch.Tensor:
+    """int64 indices into the local experts, and -1 for every slot that adds nothing."""
+    ids = ids.long()
+    if expert_map is not None:
+        known = (ids >= 0) & (ids < len(expert_map))
+        ids = torch.where(known, expert_map[ids * known].long(), -1)
+    return torch.where((ids >= 0) & (ids < experts), ids, -1)

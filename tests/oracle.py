@@ -1,0 +1,138 @@
+"""Seeded layers, and their right answers in float64. Shares no arithmetic with the package."""
+
+import math
+
+import torch
+
+from moe_kernels import Activation, ExpertWeights
+
+FORMATS = ("dense", "fp8-tensor", "fp8-channel", "fp8-block", "nvfp4", "mxfp4")
+E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
+SILU = Activation("silu")
+
+
+def tolerance(format, precision=None):
+    """Relative L2 error allowed: 6% where activations may be rounded to fp8, else 1%."""
+    return 0.06 if format.startswith("fp8") and precision != "16bit" else 0.01
+
+
+def error(got, want):
+    """Relative L2 error; infinite for a result that is not finite."""
+    assert got.shape == want.shape
+    if not got.isfinite().all():
+        return math.inf
+    return ((got.double() - want).norm() / want.norm().clamp(min=1e-300)).item()
+
+
+def randn(*shape, seed=0, device="cpu", dtype=torch.float32):
+    generator = torch.Generator(device).manual_seed(seed)
+    return torch.randn(shape, generator=generator, device=device).to(dtype)
+
+
+def random_weights(
+    format, experts, n, k, *, dtype=torch.bfloat16, device="cpu", bias=False, seed=0, **options
+):
+    """Magnitudes vary along rows and columns, so that a misplaced scale shows."""
+    data = randn(experts, n, k, seed=seed, device=device) * k**-0.5
+    for axis, size, run in ((1, n, 24), (2, k, 40)):
+        gain = (0.4 * randn(experts, size // run + 1, seed=seed + axis, device=device)).exp()
+        data *= gain.repeat_interleave(run, 1)[:, :size].unsqueeze(3 - axis)
+    biases = 0.3 * randn(experts, n, seed=seed + 3, device=device, dtype=dtype) if bias else None
+    if format == "dense":
+        return ExpertWeights.dense(data.to(dtype), biases, **options)
+    return ExpertWeights.quantize(data, format, biases, **options)
+
+
+def random_experts(
+    format, experts=8, hidden=128, intermediate=128, *, gated=True, interleaved=False, seed=0, **options
+):
+    """(w13, w2)"""
+    rows = (1 + gated) * intermediate
+    return (
+        random_weights(format, experts, rows, hidden, seed=seed, interleaved=interleaved, **options),
+        random_weights(format, experts, hidden, intermediate, seed=seed + 10, **options),
+    )
+
+
+def matrix(weights, expert):
+    """One expert of weights in the checkpoint layout."""
+    assert weights.layout == "checkpoint"
+    _, n, k = weights.shape
+    data = weights.data[expert]
+    row, column = torch.arange(n, device=data.device)[:, None], torch.arange(k, device=data.device)
+
+    def by_row(scale):
+        scale = scale.double().flatten()
+        return scale[row % len(scale) if weights.interleaved else row * len(scale) // n]
+
+    if weights.format == "dense":
+        return data.double()
+    scale = weights.scale[expert]
+    if weights.format == "fp8":
+        block = weights.block
+        return data.double() * (
+            scale.double()[row // block[0], column // block[1]] if block else by_row(scale)
+        )
+    values = torch.tensor(E2M1, dtype=torch.float64, device=data.device)[
+        data[:, column // 2].long() >> column % 2 * 4 & 15
+    ]
+    if weights.format == "nvfp4":
+        return values * scale.double()[:, column // 16] * by_row(weights.global_scale[expert])
+    return values * ((scale.long() + 896) << 52).view(torch.float64)[:, column // 32]
+
+
+def project(weights, expert, rows):
+    product = rows.double() @ matrix(weights, expert).T
+    return product if weights.bias is None else product + weights.bias[expert].double()
+
+
+def activate(activation, rows, interleaved=False):
+    limit = activation.limit or math.inf
+    gate, up = rows, None
+    if activation.gated:
+        gate, up = (rows[:, 0::2], rows[:, 1::2]) if interleaved else rows.chunk(2, 1)
+    g = gate.clamp(max=limit)
+    result = {
+        "silu": lambda: g / (1 + (-g).exp()),
+        "gelu": lambda: g * (1 + (g / 2**0.5).erf()) / 2,
+        "gelu_tanh": lambda: g * (1 + ((2 / math.pi) ** 0.5 * (g + 0.044715 * g**3)).tanh()) / 2,
+        "relu": lambda: g.clamp(min=0),
+        "relu2": lambda: g.clamp(min=0) ** 2,
+        "swiglu_oai": lambda: g / (1 + (-activation.alpha * g).exp()),
+        "sigmoid": lambda: 1 / (1 + (-g).exp()),
+        "tanh": lambda: g.tanh(),
+        "hardswish": lambda: g * (g + 3).clamp(0, 6) / 6,
+        "leaky_relu": lambda: torch.where(g > 0, g, activation.alpha * g),
+        "identity": lambda: g,
+    }[activation.name]()
+    return result if up is None else result * (up.clamp(-limit, limit) + (activation.name == "swiglu_oai"))
+
+
+def route(routing, logits):
+    """(weights, ids) for finite logits."""
+    scores = logits.double().softmax(1) if routing.scoring == "softmax" else logits.double().sigmoid()
+    keys = scores if routing.bias is None else scores + routing.bias.double()
+    groups = keys.unflatten(1, (routing.groups, -1))
+    worth = groups.sort(descending=True).values[..., : 1 if routing.bias is None else 2].sum(2)
+    place = worth.argsort(dim=1, descending=True, stable=True).argsort(1)
+    keys = groups.masked_fill((place >= routing.top_groups)[..., None], -math.inf).flatten(1)
+    ids = keys.argsort(dim=1, descending=True, stable=True)[:, : routing.top_k]
+    weights = scores.gather(1, ids)
+    return routing.scale * weights / (weights.sum(1, keepdim=True) if routing.renormalize else 1), ids
+
+
+def experts(x, w13, w2, weights, ids, activation=SILU, weight_input=False):
+    """Ids that name no expert add nothing."""
+    out = torch.zeros(x.shape, dtype=torch.float64, device=x.device)
+    for expert in ids.unique().tolist():
+        if 0 <= expert < w2.shape[0]:
+            token, slot = torch.where(ids == expert)
+            weight = weights[token, slot, None].double()
+            before, after = (weight, 1) if weight_input else (1, weight)
+            hidden = activate(activation, project(w13, expert, x[token].double() * before), w13.interleaved)
+            out.index_add_(0, token, project(w2, expert, hidden) * after)
+    return out
+
+
+def moe(x, logits, w13, w2, routing, activation=SILU):
+    return experts(x, w13, w2, *route(routing, logits), activation, routing.weight_input)

@@ -1,0 +1,60 @@
+import oracle
+import pytest
+import torch
+
+from moe_kernels import ExpertWeights
+from moe_kernels.formats import e2m1, fragments
+
+QUANTIZATION_ERROR = {
+    "fp8-tensor": 0.03,
+    "fp8-channel": 0.03,
+    "fp8-block": 0.03,
+    "nvfp4": 0.1,
+    "mxfp4": 0.125,
+}
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("format", QUANTIZATION_ERROR)
+def test_quantize_then_dequantize(format, device):
+    data = oracle.randn(3, 200, 160, device=device)
+    data[1], data[2, :, :32] = 0, 0
+    weights = ExpertWeights.quantize(data, format)
+    values = weights.dequantize()
+    assert oracle.error(values, torch.stack([oracle.matrix(weights, e) for e in range(3)])) < 1e-7
+    assert oracle.error(values, data.double()) < QUANTIZATION_ERROR[format]
+    assert not values[1].any() and not values[2, :, :32].any()
+
+
+def test_e2m1_rounds_ties_to_even_and_saturates():
+    values = torch.tensor([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0, 100.0, -0.26, -7.0])
+    assert e2m1.decode(e2m1.encode(values)).tolist() == [0, 1, 1, 2, 2, 4, 4, 6, -0.5, -6]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
+def test_fragments_unpack_to_the_checkpoint(format, interleaved, device):
+    weights = oracle.random_weights(format, 3, 44, 160, interleaved=interleaved, device=device)
+    restored = fragments.unpack(fragments.pack(weights)).tensors()
+    assert restored.keys() == weights.tensors().keys()
+    for name, tensor in weights.tensors().items():
+        assert torch.equal(restored[name].view(torch.uint8), tensor.view(torch.uint8)), name
+
+
+def test_fragments_refuse_what_they_would_round():
+    data, scale = (
+        torch.full((1, 8, 32), 0x11, dtype=torch.uint8),
+        torch.full((1, 8, 2), 127, dtype=torch.uint8),
+    )
+    for low, layout in ((103, fragments.LAYOUT), (102, fragments.BF16_LAYOUT)):
+        scale[0, 0, 0] = low
+        assert fragments.pack(ExpertWeights.mxfp4(data, scale)).layout == layout
+    scale[0, 0, 0] = 20
+    with pytest.raises(fragments.Inexact, match=r"span 2\^107"):
+        fragments.pack(ExpertWeights.mxfp4(data, scale))
+    with pytest.raises(fragments.Inexact, match="negative or NaN"):
+        fragments.pack(
+            ExpertWeights.nvfp4(data, torch.full((1, 8, 4), -1.0).to(torch.float8_e4m3fn), torch.ones(1))
+        )
