@@ -1,0 +1,87 @@
+"""Run one layer and print its back end, error and speed.
+
+The layer is seeded, or read from a model's safetensors files. Its routed experts run on random tokens,
+router logits in and hidden states out. The exit status is 1 if the error is beyond the format's bound.
+"""
+
+import argparse
+import sys
+
+import torch
+
+from .. import measure
+from ..dispatch import BACKENDS
+from ..layer import FusedMoE
+from ..routing import Routing
+from . import arguments
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", nargs="?", metavar="MODEL", help="a hub name or a folder (default: a seeded layer)")
+    add("--layer", type=int, help="which of the model's layers (default: the first with experts)")
+    add("--format", choices=measure.FORMATS, help="of the weights (default: the model's, or bf16)")
+    add("--tokens", type=arguments.token_counts, metavar="N,N,...", help="the batch sizes to run")
+    add("--backend", choices=("auto", *BACKENDS), default="auto")
+    add("--device", type=arguments.device, default="auto", help="cpu, cuda or cuda:N")
+
+
+def _seeded_layer(args: argparse.Namespace) -> FusedMoE:
+    """Qwen3-30B's shape on a GPU, with fewer experts on a small one."""
+    if args.layer is not None:
+        raise ValueError("--layer needs a MODEL")
+    experts, top_k, hidden, intermediate = 16, 4, 512, 256
+    if args.device.type == "cuda":
+        roomy = torch.cuda.mem_get_info(args.device)[0] > 6 << 30
+        experts, top_k, hidden, intermediate = 128 if roomy else 32, 8, 2048, 768
+    format, routing = args.format or "bf16", Routing(top_k)
+    return measure.random_layer(
+        format, experts, hidden, intermediate, routing, device=args.device, backend=args.backend
+    )
+
+
+def _model_layer(args: argparse.Namespace) -> FusedMoE:
+    raise ValueError("models cannot be loaded yet")
+
+
+def _print_header(layer: FusedMoE, args: argparse.Namespace, tokens: int) -> None:
+    device, (experts, hidden, intermediate) = args.device, layer.w2.shape
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+    kind = layer.w2.format if layer.w2.format != "dense" else str(layer.w2.data.dtype).removeprefix("torch.")
+    rate = measure.matmul_rate(device, fp8=layer.w2.format == "fp8")
+    bandwidth = measure.bandwidth(device)
+    print(f"device    {name}: {bandwidth / 1e9:.0f} GB/s and {rate / 1e12:.3g} TFLOP/s, measured")
+    print(
+        f"layer     {args.model or 'seeded'}: {experts} experts, top {layer.routing.top_k}, "
+        f"hidden {hidden}, intermediate {intermediate}, {kind}"
+    )
+    print("back end ", layer.explain(tokens=tokens).replace("\n", "\n          "))
+    print(f"\n{'tokens':>6} {'error':>8} {'time':>12} {'PyTorch':>12} {'floor':>12} {'speed-up':>9}")
+
+
+@torch.no_grad()
+def run(args: argparse.Namespace) -> int:
+    on_gpu = args.device.type == "cuda"
+    token_counts = args.tokens or ([1, 8, 128, 2048] if on_gpu else [1, 8, 128])
+    layer = _seeded_layer(args) if args.model is None else _model_layer(args)
+    _print_header(layer, args, token_counts[0])
+    pytorch = measure.pytorch_moe(layer)
+    # On other GPUs PyTorch's grouped_mm reads its offsets on the host, which a graph cannot hold.
+    capturable = on_gpu and torch.cuda.get_device_capability(args.device)[0] in (9, 10)
+    worst, bound = 0.0, 0.06 if layer.w2.format == "fp8" else 0.01
+    for tokens in token_counts:
+        inputs = measure.random_inputs(layer, tokens, count=None if on_gpu else 2)
+        error = measure.relative_error(layer(*inputs[0]), measure.float32_moe(layer, *inputs[0]))
+        ours = measure.seconds_per_call(layer, inputs, graph=layer.backend != "torch")
+        theirs = measure.seconds_per_call(pytorch, inputs, graph=capturable)
+        times = " ".join(f"{1e6 * t:9.1f} us" for t in (ours, theirs, measure.floor_seconds(layer, inputs)))
+        print(f"{tokens:6} {error:8.2%} {times} {theirs / ours:8.2f}x", flush=True)
+        worst = max(worst, error)
+    print("\nerror: relative L2 against float32. PyTorch: its grouped_mm chain in bf16.")
+    print("floor: the longer of reading the chosen experts once and of doing the arithmetic.")
+    if worst > bound:
+        print(
+            f"moe-kernels: error: {worst:.2%} from float32 is beyond the bound of {bound:.0%}",
+            file=sys.stderr,
+        )
+    return int(worst > bound)

@@ -1,0 +1,71 @@
+"""Seeded layers and inputs."""
+
+from typing import Any
+
+import torch
+
+from ..checks import check_choice
+from ..layer import FusedMoE
+from ..routing import Routing
+from ..weights import QUANTIZED_FORMATS, ExpertWeights
+
+_DENSE = {"bf16": torch.bfloat16, "fp16": torch.float16}
+FORMATS = (*_DENSE, *QUANTIZED_FORMATS)
+
+
+def random_weights(
+    format: str, shape: tuple[int, int, int], *, device: torch.device | str, bias: bool = False, seed: int = 0
+) -> ExpertWeights:
+    """Normal weights `[E, N, K]` that keep the variance of their input."""
+    check_choice("format", format, FORMATS)
+    generator, dtype = torch.Generator(device).manual_seed(seed), _DENSE.get(format, torch.bfloat16)
+
+    def normal(size: tuple[int, ...], std: float) -> torch.Tensor:
+        return torch.empty(size, dtype=dtype, device=device).normal_(0, std, generator=generator)
+
+    data, biases = normal(shape, shape[2] ** -0.5), normal(shape[:2], 0.1) if bias else None
+    return (
+        ExpertWeights.dense(data, biases)
+        if format in _DENSE
+        else ExpertWeights.quantize(data, format, biases)
+    )
+
+
+def random_layer(
+    format: str,
+    experts: int,
+    hidden: int,
+    intermediate: int,
+    routing: Routing,
+    *,
+    device: torch.device | str,
+    bias: bool = False,
+    **options: Any,
+) -> FusedMoE:
+    """`options` are those of `FusedMoE`."""
+    rows = intermediate * (2 if "activation" not in options or options["activation"].gated else 1)
+    w13 = random_weights(format, (experts, rows, hidden), device=device, bias=bias, seed=0)
+    w2 = random_weights(format, (experts, hidden, intermediate), device=device, bias=bias, seed=1)
+    return FusedMoE(w13, w2, routing, **options)
+
+
+def random_inputs(
+    layer: FusedMoE, tokens: int, *, count: int | None = None
+) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """`count` pairs of tokens and router logits; by default, enough to cycle through the experts.
+
+    The logits are the router's if the layer has one. Otherwise some experts are more popular than
+    others, as in a trained model.
+    """
+    (experts, hidden, _), device = layer.w2.shape, layer.w2.device
+    dtype = next((w.data.dtype for w in (layer.w13, layer.w2) if w.format == "dense"), torch.bfloat16)
+    generator = torch.Generator(device).manual_seed(tokens)
+
+    def normal(*size: int) -> torch.Tensor:
+        return torch.randn(size, generator=generator, device=device)
+
+    popularity, pairs = 0.3 * normal(experts), []
+    for _ in range(count or (16 if tokens <= 128 else 4 if tokens <= 2048 else 2)):
+        x = normal(tokens, hidden).to(dtype)
+        pairs.append((x, normal(tokens, experts) + popularity if layer.router is None else layer.router(x)))
+    return pairs
