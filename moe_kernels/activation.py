@@ -1,5 +1,6 @@
 """What happens between an expert's two GEMMs."""
 
+import math
 from dataclasses import KW_ONLY, dataclass
 
 from .checks import check_choice
@@ -37,6 +38,12 @@ class Activation:
                 object.__setattr__(self, "limit", 7.0)
         if self.limit is not None and not self.limit > 0:
             raise ValueError(f"limit: expected a positive number, got {self.limit}")
+        if self.alpha is not None and not -math.inf < self.alpha < math.inf:
+            raise ValueError(f"alpha: expected a finite number, got {self.alpha}")
+        # Kernels are generated from these fields, so they hold plain numbers and nothing else.
+        object.__setattr__(self, "gated", bool(self.gated))
+        object.__setattr__(self, "alpha", None if self.alpha is None else float(self.alpha))
+        object.__setattr__(self, "limit", None if self.limit is None else float(self.limit))
 
 
 SILU = Activation("silu")

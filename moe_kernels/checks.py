@@ -14,6 +14,15 @@ def _either(choices: Collection[object]) -> str:
     return " or ".join(str(choice).removeprefix("torch.") for choice in choices)
 
 
+def _fits(sizes: torch.Size, shape: Sequence[int | str]) -> bool:
+    if len(sizes) != len(shape):
+        return False
+    for axis, wanted in enumerate(shape):  # noqa: SIM110 (a generator takes twice as long)
+        if not isinstance(wanted, str) and wanted != sizes[axis]:
+            return False
+    return True
+
+
 def check_tensor(
     name: str,
     tensor: torch.Tensor,
@@ -26,15 +35,23 @@ def check_tensor(
         raise TypeError(f"{name}: expected a tensor, got {type(tensor).__name__}")
     if tensor.dtype not in dtypes:
         raise ValueError(f"{name}: expected dtype {_either(dtypes)}, got {_either([tensor.dtype])}")
-    if shape is not None and (
-        tensor.dim() != len(shape)
-        or any(
-            not isinstance(want, str) and want != got for want, got in zip(shape, tensor.shape, strict=True)
-        )
-    ):
+    if shape is not None and not _fits(tensor.shape, shape):
         raise ValueError(f"{name}: expected shape [{', '.join(map(str, shape))}], got {list(tensor.shape)}")
     if device is not None and tensor.device != device:
         raise ValueError(f"{name}: expected a tensor on {device}, got one on {tensor.device}")
+
+
+def check_width(name: str, tensor: torch.Tensor) -> int:
+    """Returns the size of the last dimension."""
+    if isinstance(tensor, torch.Tensor) and (shape := tensor.shape):
+        return shape[-1]
+    check_type(name, tensor, torch.Tensor)
+    raise ValueError(f"{name}: expected at least one dimension, got a scalar")
+
+
+def check_type(name: str, value: object, kind: type) -> None:
+    if not isinstance(value, kind):
+        raise TypeError(f"{name}: expected {kind.__name__}, got {type(value).__name__}")
 
 
 def check_choice(name: str, value: object, choices: Collection[object]) -> None:

@@ -14,10 +14,13 @@ import torch
 from .backend import Backend, Declined, LayerKernel, LayerProblem, MatmulKernel, MatmulProblem
 from .checks import check_choice
 from .formats import as_checkpoint
+from .memory import made_current
 from .weights import ExpertWeights
 
 _MODULES = {"cutlass": ".cutlass", "triton": ".triton", "torch": ".reference"}  # fastest first
 BACKENDS = tuple(_MODULES)
+_REQUESTS = ("auto", *BACKENDS)
+_layer_kernels: dict[tuple[str, LayerProblem], LayerKernel] = {}
 
 Served = TypeVar("Served")
 
@@ -35,11 +38,22 @@ class Choice(Generic[Served]):
 
 def resolve(backend: str) -> str:
     """MOE_KERNELS_BACKEND stands in for "auto"."""
-    check_choice("backend", backend, ("auto", *BACKENDS))
+    check_choice("backend", backend, _REQUESTS)
     if backend == "auto":
         backend = os.environ.get("MOE_KERNELS_BACKEND") or "auto"
-        check_choice("MOE_KERNELS_BACKEND", backend, ("auto", *BACKENDS))
+        check_choice("MOE_KERNELS_BACKEND", backend, _REQUESTS)
     return backend
+
+
+def or_slower(backend: str) -> str:
+    """A request like "auto" that passes over the back ends which have already declined."""
+    return "auto" if backend == BACKENDS[0] else f"{backend}+"
+
+
+def _candidates(backend: str) -> tuple[str, ...]:
+    if backend == "auto":
+        return BACKENDS
+    return BACKENDS[BACKENDS.index(backend[:-1]) :] if backend.endswith("+") else (backend,)
 
 
 def _load(name: str) -> Backend:
@@ -49,13 +63,19 @@ def _load(name: str) -> Backend:
         raise Declined(f"{error}; install it") from error
 
 
-def _first(backend: str, ask: Callable[[Backend], Served]) -> Choice[Served]:
-    declined = {}
-    for name in BACKENDS if backend == "auto" else (backend,):
+def _first(backend: str, device: torch.device, ask: Callable[[str], Served]) -> Choice[Served]:
+    declined: dict[str, str] = {}
+    for name in _candidates(backend):
         try:
-            return Choice(name, ask(_load(name)), declined)
+            with made_current(device):
+                served = ask(name)
         except Declined as reason:
             declined[name] = str(reason)
+            continue
+        if declined and device.type == "cuda":
+            reasons = "; ".join(f"{other}: {reason}" for other, reason in declined.items())
+            _warn_once(f"moe_kernels falls back to its {name} back end ({reasons})")
+        return Choice(name, served, declined)
     raise Declined(f"the {name} back end cannot serve this: {declined[name]}")
 
 
@@ -64,40 +84,37 @@ def _warn_once(message: str) -> None:
     warnings.warn(message, FallbackWarning, stacklevel=2)
 
 
-def _announce(choice: Choice[Served], device: torch.device) -> Choice[Served]:
-    if choice.declined and device.type == "cuda":
-        reasons = "; ".join(f"{name}: {reason}" for name, reason in choice.declined.items())
-        _warn_once(f"moe_kernels falls back to its {choice.backend} back end ({reasons})")
-    return choice
+def _layer_kernel(problem: LayerProblem, name: str) -> LayerKernel:
+    """A kernel that routes also takes ids from the caller, which saves a build."""
+    if (name, problem) not in _layer_kernels:
+        kernel = _layer_kernels.setdefault((name, problem), _load(name).layer_kernel(problem))
+        _layer_kernels.setdefault((name, dataclasses.replace(problem, routing=None)), kernel)
+    return _layer_kernels[name, problem]
 
 
-@functools.cache
 def layer_kernel(problem: LayerProblem, backend: str) -> Choice[LayerKernel]:
-    """`backend` has been through `resolve`, here and below."""
-    return _announce(_first(backend, lambda module: module.layer_kernel(problem)), problem.device)
+    """`backend` comes from `resolve` or `or_slower`, here and below."""
+    return _first(backend, problem.device, lambda name: _layer_kernel(problem, name))
 
 
-@functools.cache
 def matmul_kernel(problem: MatmulProblem, backend: str) -> Choice[MatmulKernel]:
-    return _announce(_first(backend, lambda module: module.matmul_kernel(problem)), problem.device)
-
-
-def prepare_weights(weights: ExpertWeights, backend: str) -> ExpertWeights:
-    checkpoint = as_checkpoint(weights)
-    return _announce(
-        _first(resolve(backend), lambda module: module.prepare(checkpoint)), weights.device
-    ).served
+    return _first(backend, problem.device, lambda name: _load(name).matmul_kernel(problem))
 
 
 def prepare_layer(
     problem: LayerProblem, w13: ExpertWeights, w2: ExpertWeights, backend: str
 ) -> Choice[tuple[ExpertWeights, ExpertWeights]]:
     """Both projections in the layout of the first back end that serves the whole layer."""
-    w13, w2 = as_checkpoint(w13), as_checkpoint(w2)
 
-    def ask(module: Backend) -> tuple[ExpertWeights, ExpertWeights]:
-        up, down = module.prepare(w13), module.prepare(w2)
-        module.layer_kernel(dataclasses.replace(problem, w13=up.spec(), w2=down.spec()))
+    def ask(name: str) -> tuple[ExpertWeights, ExpertWeights]:
+        up, down = (_load(name).prepare(as_checkpoint(weights)) for weights in (w13, w2))
+        _layer_kernel(dataclasses.replace(problem, w13=up.spec(), w2=down.spec()), name)
         return up, down
 
-    return _announce(_first(backend, ask), problem.device)
+    return _first(backend, problem.device, ask)
+
+
+def prepare_weights(weights: ExpertWeights, backend: str) -> ExpertWeights:
+    """`backend` is as the user gave it."""
+    checkpoint = as_checkpoint(weights)
+    return _first(resolve(backend), weights.device, lambda name: _load(name).prepare(checkpoint)).served

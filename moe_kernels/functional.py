@@ -2,12 +2,14 @@
 
 import torch
 
+from . import ops
 from .activation import SILU, Activation
-from .checks import FLOATS, INTEGERS, check_tensor
+from .autocast import autocast, is_autocasting
+from .checks import FLOATS, check_tensor, check_type, check_width
 from .dispatch import resolve
 from .reference import routing as reference
 from .routing import Routing
-from .runner import layer_problem, runner_for
+from .runner import Options, runner_for
 from .weights import ExpertWeights
 
 
@@ -15,7 +17,16 @@ def route(routing: Routing, router_logits: torch.Tensor) -> tuple[torch.Tensor, 
     check_tensor(
         "router_logits", router_logits, FLOATS, device=None if routing.bias is None else routing.bias.device
     )
-    return reference.route(routing.spec(router_logits.shape[-1]), router_logits, routing.bias)
+    return reference.route(
+        routing.spec(check_width("router_logits", router_logits)), router_logits, routing.bias
+    )
+
+
+def _tokens(x: torch.Tensor, w13: ExpertWeights, w2: ExpertWeights) -> torch.Tensor:
+    check_type("x", x, torch.Tensor)
+    check_type("w13", w13, ExpertWeights)
+    check_type("w2", w2, ExpertWeights)
+    return autocast(x, w13) if is_autocasting() else x
 
 
 def fused_moe(
@@ -34,30 +45,15 @@ def fused_moe(
     workspace: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Routes `x [..., H]` by `router_logits [..., E]` and sums the experts. Options as in `FusedMoE`."""
-    check_tensor("x", x, FLOATS)
-    check_tensor("router_logits", router_logits, FLOATS)
-    spec = routing.spec(router_logits.shape[-1])
-    problem = layer_problem(
-        x.dtype,
-        w13,
-        w2,
-        activation,
-        routing.top_k,
-        spec,
-        routing.weight_input,
-        activation_precision,
-        batch_invariant,
+    x, experts = _tokens(x, w13, w2), check_width("router_logits", router_logits)
+    check_type("routing", routing, Routing)
+    options = Options(
+        activation, routing.weight_input, activation_precision, batch_invariant, resolve(backend)
     )
-    return runner_for(problem, resolve(backend))(
-        x,
-        w13,
-        w2,
-        logits=router_logits,
-        score_bias=routing.bias,
-        expert_map=expert_map,
-        out=out,
-        scratch=workspace,
-    )
+    if ops.is_observed(x, router_logits, out):
+        return ops.fused_moe(x, router_logits, w13, w2, routing, options, expert_map, out)
+    runner = runner_for(x.dtype, w13, w2, routing.top_k, routing, experts, options)
+    return runner(x, w13, w2, router_logits, routing.bias, None, None, expert_map, out, workspace)
 
 
 def fused_experts(
@@ -77,11 +73,9 @@ def fused_experts(
     workspace: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Sums the experts `ids [..., k]` under `weights`. An id that names no local expert adds nothing."""
-    check_tensor("x", x, FLOATS)
-    check_tensor("ids", ids, INTEGERS)
-    problem = layer_problem(
-        x.dtype, w13, w2, activation, ids.shape[-1], None, weight_input, activation_precision, batch_invariant
-    )
-    return runner_for(problem, resolve(backend))(
-        x, w13, w2, weights=weights, ids=ids, expert_map=expert_map, out=out, scratch=workspace
-    )
+    x, top_k = _tokens(x, w13, w2), check_width("ids", ids)
+    options = Options(activation, weight_input, activation_precision, batch_invariant, resolve(backend))
+    if ops.is_observed(x, weights, out):
+        return ops.fused_experts(x, weights, ids, w13, w2, options, expert_map, out)
+    runner = runner_for(x.dtype, w13, w2, top_k, None, 0, options)
+    return runner(x, w13, w2, None, None, weights, ids, expert_map, out, workspace)

@@ -4,34 +4,37 @@ import dataclasses
 
 import torch
 
-from . import dispatch
-from .activation import IDENTITY, Activation
-from .backend import MatmulProblem
-from .checks import FLOATS, INTEGERS, check_choice, check_tensor
-from .runner import is_packed, packed
+from . import matmul, ops
+from .activation import ACTIVATIONS, IDENTITY, Activation
+from .autocast import autocast, is_autocasting
+from .checks import FLOATS, check_choice, check_tensor, check_type
+from .dispatch import resolve
 from .weights import ExpertWeights
 
-
-def _as_activation(activation: Activation | str | None) -> Activation:
-    if activation is None:
-        return IDENTITY
-    return activation if isinstance(activation, Activation) else Activation(activation, gated=False)
+_ELEMENTWISE = {None: IDENTITY} | {
+    name: Activation(name, gated=False) for name in ACTIVATIONS if name != "swiglu_oai"
+}
 
 
 def _as_weights(b: torch.Tensor | ExpertWeights, bias: torch.Tensor | None) -> ExpertWeights:
-    if not isinstance(b, ExpertWeights):
-        if isinstance(b, torch.Tensor) and b.dim() == 2:
-            raise ValueError(
-                "b: expected [G, K, N]; PyTorch's forms with a 2-D b, which split K or N, are not served"
-            )
-        check_tensor("b", b, FLOATS, ("G", "K", "N"))
-        return ExpertWeights.dense(b.mT, bias)
-    if bias is None:
-        return b
-    if b.bias is not None:
-        raise ValueError("bias: given twice, here and in b")
-    check_tensor("bias", bias, FLOATS, b.shape[:2], b.device)
-    return dataclasses.replace(b, bias=bias.contiguous())
+    """Detaches nothing, so that autograd can tell when it is being asked for a gradient."""
+    if isinstance(b, ExpertWeights):
+        if bias is None:
+            return b
+        if b.bias is not None:
+            raise ValueError("bias: given twice, here and in b")
+        check_tensor("bias", bias, FLOATS, b.shape[:2], b.device)
+        return dataclasses.replace(b, bias=bias.contiguous())
+    check_tensor("b", b, FLOATS)
+    shape = b.shape
+    if len(shape) != 3 or 0 in shape:
+        unserved = "; PyTorch's forms with a 2-D b, which split K or N, are not served" * (len(shape) == 2)
+        raise ValueError(f"b: expected shape [G, K, N] with no empty dimension, got {list(shape)}{unserved}")
+    groups, k, n = shape
+    if bias is not None:
+        check_tensor("bias", bias, FLOATS, (groups, n), b.device)
+        bias = bias.contiguous()
+    return ExpertWeights("dense", (groups, n, k), b.mT, bias=bias)
 
 
 def grouped_mm(
@@ -51,29 +54,14 @@ def grouped_mm(
     `[G, K, N]` in either memory order, or `ExpertWeights` `[G, N, K]`. Rows after the last group are
     zero. A string `activation` is elementwise; a gated `Activation` halves N.
     """
-    weights, activation = _as_weights(b, bias), _as_activation(activation)
-    (groups, n, k), device = weights.shape, weights.device
-    dtypes = (weights.data.dtype,) if weights.format == "dense" else FLOATS
-    check_tensor("a", a, dtypes, (groups, "M", k) if offs is None else ("M", k), device)
-    if activation.gated and n % 2:
-        raise ValueError(f"b: expected an even N for a gated activation, got {n}")
-    rows = a.shape[:-1].numel()
-    if rows >= 2**31:
-        raise ValueError(f"a: expected fewer rows than the limit of 2^31, got {rows}")
-    if offs is None:
-        offs = torch.arange(1, groups + 1, dtype=torch.int32, device=device) * a.shape[1]
-    check_tensor("offs", offs, INTEGERS, (groups,), device)
-    ends = offs.contiguous() if offs.dtype == torch.int32 else offs.clamp(0, rows).int()
-    out_dtype = out_dtype or (a.dtype if out is None else out.dtype)
-    check_choice("out_dtype", out_dtype, FLOATS)
-    shape = (*a.shape[:-1], n // (1 + activation.gated))
-    if out is not None:
-        check_tensor("out", out, (out_dtype,), shape, device)
-    result = out if out is not None and is_packed(out) else torch.empty(shape, dtype=out_dtype, device=device)
-
-    problem = MatmulProblem(device, a.dtype, out_dtype, weights.spec(), activation)
-    kernel = dispatch.matmul_kernel(problem, dispatch.resolve(backend)).served
-    if rows:
-        with torch.cuda.device(device if device.type == "cuda" else -1):
-            kernel(packed(a).view(rows, k), weights, ends, result.view(rows, -1))
-    return result if out is None or out is result else out.copy_(result)
+    check_type("a", a, torch.Tensor)
+    weights = _as_weights(b, bias)
+    if not isinstance(activation, Activation):
+        check_choice("activation", activation, _ELEMENTWISE)
+        activation = _ELEMENTWISE[activation]
+    if is_autocasting():
+        a = autocast(a, weights)
+    if out_dtype is None:
+        out_dtype = out.dtype if isinstance(out, torch.Tensor) else a.dtype
+    run = ops.grouped_mm if ops.is_observed(a, weights.data, bias, out) else matmul.run
+    return run(a, weights, offs, activation, out_dtype, out, resolve(backend))

@@ -1,24 +1,52 @@
 """The mixture-of-experts layer as a module."""
 
+from collections.abc import Callable
+
 import torch
 from torch import nn
+from torch.nn.functional import linear, pad
 
-from . import dispatch
+from . import dispatch, ops
 from .activation import SILU, Activation
-from .backend import LayerProblem
-from .checks import FLOATS, INTEGERS, check_tensor
+from .autocast import autocast, is_autocasting
+from .backend import Declined
+from .checks import FLOATS, check_tensor, check_type, check_width
+from .memory import has_values
 from .routing import Routing
-from .runner import Runner, layer_problem, runner_for
+from .runner import Options, Runner
+from .state import ExpertState, Parts
 from .weights import ExpertWeights
 
+_FIXED_HEIGHT = 64
 
-class FusedMoE(nn.Module):
+
+class LinearRouter(nn.Module):
+    """Logits in the dtype of `weight [E, H]`, so a float32 router stays one beside 16-bit tokens."""
+
+    def __init__(self, weight: torch.Tensor) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(weight.detach(), requires_grad=False)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return linear(x.to(self.weight.dtype), self.weight)
+
+
+def _at_fixed_height(module: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor) -> torch.Tensor:
+    """A library matmul's order of summation depends on its height, so give it only one."""
+    rows = x.reshape(-1, x.shape[-1])
+    blocks = pad(rows, (0, 0, 0, -len(rows) % _FIXED_HEIGHT)).split(_FIXED_HEIGHT)
+    result = torch.cat([module(block) for block in blocks])[: len(rows)]
+    return result.view(*x.shape[:-1], result.shape[-1])
+
+
+class FusedMoE(ExpertState):
     """Routes tokens to experts, applies `w2(activation(w13(x)))` and sums the weighted results.
 
-    `router` is a module from tokens to logits; with one, the layer can be called on tokens alone.
-    `shared_expert` is a module whose output is added. `activation_precision` ("16bit", "fp8", "fp4") is
-    the lowest precision that activations may be rounded to: by default fp8 for fp8 weights, else 16-bit.
-    With `batch_invariant`, a token's output has the same bits whatever else is in the batch.
+    `router` is a matrix `[E, H]` or a module from tokens to logits; with one, the layer can be called on
+    tokens alone. `shared_expert` is a module whose output is added. `activation_precision` ("16bit",
+    "fp8", "fp4") is the lowest precision that activations may be rounded to: by default fp8 for fp8
+    weights, else 16-bit. With `batch_invariant`, a token's output has the same bits whatever else is in
+    the batch.
     """
 
     def __init__(
@@ -28,49 +56,62 @@ class FusedMoE(nn.Module):
         routing: Routing,
         *,
         activation: Activation = SILU,
-        router: nn.Module | None = None,
+        router: nn.Module | torch.Tensor | None = None,
         shared_expert: nn.Module | None = None,
         backend: str = "auto",
         activation_precision: str | None = None,
         batch_invariant: bool = False,
     ) -> None:
-        super().__init__()
-        self.w13, self.w2, self.routing, self.activation = w13, w2, routing, activation
+        check_type("w13", w13, ExpertWeights)
+        check_type("w2", w2, ExpertWeights)
+        check_type("routing", routing, Routing)
+        experts, hidden, _ = w2.shape
+        if isinstance(router, torch.Tensor):
+            check_tensor("router", router, FLOATS, ("experts", hidden), w2.device)
+            router = LinearRouter(router)
+        for name, module in (("router", router), ("shared_expert", shared_expert)):
+            if module is not None and not callable(module):
+                raise TypeError(f"{name}: expected a module, got {type(module).__name__}")
+        # With an expert_map there are more logits than local experts. Get ready for the likeliest call.
+        matrix = getattr(router, "weight", None)
+        if routing.bias is not None:
+            experts = len(routing.bias)
+        elif isinstance(matrix, torch.Tensor) and matrix.shape[1:] == (hidden,):
+            experts = len(matrix)
+        half = any(getattr(hint, "dtype", None) == torch.float16 for hint in (matrix, w13.bias))
+        request = dispatch.resolve(backend)
+        options = Options(activation, routing.weight_input, activation_precision, batch_invariant, request)
+        super().__init__(Parts(w13, w2, routing), options, experts, torch.float16 if half else torch.bfloat16)
         self.router, self.shared_expert = router, shared_expert
-        self.activation_precision, self.batch_invariant = activation_precision, batch_invariant
-        self._requested = dispatch.resolve(backend)
-        self._runners: dict[tuple[torch.dtype, int, int | None], Runner] = {}
-        choice = dispatch.prepare_layer(self._usual_problem(), w13, w2, self._requested)
-        (self.w13, self.w2), self.backend, self._declined = choice.served, choice.backend, choice.declined
 
-    def _problem(self, dtype: torch.dtype, top_k: int, experts: int | None) -> LayerProblem:
-        spec = None if experts is None else self.routing.spec(experts)
-        return layer_problem(
-            dtype,
-            self.w13,
-            self.w2,
-            self.activation,
-            top_k,
-            spec,
-            self.routing.weight_input,
-            self.activation_precision,
-            self.batch_invariant,
-        )
+    @property
+    def w13(self) -> ExpertWeights:
+        return self._current().w13
 
-    def _usual_problem(self) -> LayerProblem:
-        dtype = next((w.data.dtype for w in (self.w13, self.w2) if w.format == "dense"), torch.bfloat16)
-        experts = self.w2.shape[0] if self.routing.bias is None else len(self.routing.bias)
-        routable = (
-            experts % self.routing.groups == 0
-            and experts // self.routing.groups * self.routing.top_groups >= self.routing.top_k
-        )
-        return self._problem(dtype, self.routing.top_k, experts if routable else None)
+    @property
+    def w2(self) -> ExpertWeights:
+        return self._current().w2
 
-    def _runner(self, dtype: torch.dtype, top_k: int, experts: int | None) -> Runner:
-        key = dtype, top_k, experts
-        if key not in self._runners:
-            self._runners[key] = runner_for(self._problem(*key), self._requested)
-        return self._runners[key]
+    @property
+    def routing(self) -> Routing:
+        return self._current().routing
+
+    @property
+    def activation(self) -> Activation:
+        return self._options.activation
+
+    @property
+    def activation_precision(self) -> str | None:
+        return self._options.precision
+
+    @property
+    def batch_invariant(self) -> bool:
+        return self._options.batch_invariant
+
+    @property
+    def backend(self) -> str:
+        """The back end that the weights are prepared for."""
+        return self._backend
 
     def forward(
         self,
@@ -81,24 +122,30 @@ class FusedMoE(nn.Module):
         out: torch.Tensor | None = None,
         workspace: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        check_tensor("x", x, FLOATS)
+        """`x` is `[..., H]` and `router_logits` `[..., E]`. The result is like `x`."""
+        check_type("x", x, torch.Tensor)
         if router_logits is None:
             if self.router is None:
                 raise ValueError("router_logits: expected a tensor, since this layer has no router, got None")
-            router_logits = self.router(x)
-        check_tensor("router_logits", router_logits, FLOATS)
-        shared = None if self.shared_expert is None else self.shared_expert(x)
-        y = self._runner(x.dtype, self.routing.top_k, router_logits.shape[-1])(
-            x,
-            self.w13,
-            self.w2,
-            logits=router_logits,
-            score_bias=self.routing.bias,
-            expert_map=expert_map,
-            out=out,
-            scratch=workspace,
-        )
+            router_logits = self._beside(self.router, x)
+        experts, shared_expert = check_width("router_logits", router_logits), self.shared_expert
+        shared = None if shared_expert is None else self._beside(shared_expert, x)
+        if is_autocasting():
+            x = autocast(x, self._parts.w13)
+        if ops.is_observed(x, router_logits, out):
+            y = ops.fused_moe(x, router_logits, *self._traced(), self._options, expert_map, out)
+        else:
+            w13, w2, routing = self._current()
+            call = x.dtype, routing.top_k, experts
+            runner = self._runners.get(call) or self._runner(*call)
+            y = runner(x, w13, w2, router_logits, routing.bias, None, None, expert_map, out, workspace)
         return y if shared is None else y.add_(shared)
+
+    def _beside(self, module: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor) -> torch.Tensor:
+        hidden = self._parts.w2.shape[1]
+        if check_width("x", x) != hidden:
+            check_tensor("x", x, FLOATS, (*x.shape[:-1], hidden))
+        return _at_fixed_height(module, x) if self._options.batch_invariant else module(x)
 
     def experts(
         self,
@@ -110,15 +157,42 @@ class FusedMoE(nn.Module):
         out: torch.Tensor | None = None,
         workspace: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """The routed experts alone, for routing done elsewhere."""
-        check_tensor("x", x, FLOATS)
-        check_tensor("ids", ids, INTEGERS)
-        return self._runner(x.dtype, ids.shape[-1], None)(
-            x, self.w13, self.w2, weights=weights, ids=ids, expert_map=expert_map, out=out, scratch=workspace
-        )
+        """The routed experts alone, for routing done elsewhere. An id that names none adds nothing."""
+        check_type("x", x, torch.Tensor)
+        top_k = check_width("ids", ids)
+        if is_autocasting():
+            x = autocast(x, self._parts.w13)
+        if ops.is_observed(x, weights, out):
+            w13, w2, _ = self._traced()
+            return ops.fused_experts(x, weights, ids, w13, w2, self._options, expert_map, out)
+        w13, w2, _ = self._current()
+        call = x.dtype, top_k, 0
+        runner = self._runners.get(call) or self._runner(*call)
+        return runner(x, w13, w2, None, None, weights, ids, expert_map, out, workspace)
 
     def explain(self, *, tokens: int = 1) -> str:
-        """What runs for this many tokens, and why each faster back end declined. The text is unstable."""
-        kernel = dispatch.layer_kernel(self._usual_problem(), self.backend).served
-        lines = [f"{self.backend}: {kernel.describe(tokens)}"]
-        return "\n".join(lines + [f"{name} declined: {reason}" for name, reason in self._declined.items()])
+        """What runs for this many tokens, and why each faster back end declined. The text is unstable.
+
+        It covers each dtype and `top_k` that the layer has been called with, or else the likeliest.
+        """
+        parts = self._current()
+        if not has_values(parts.w13.data):
+            return "nothing runs: the weights are on the meta device"
+        try:
+            runners = list(dict.fromkeys(self._runners.values())) or [self._runner(*self._usual_call(parts))]
+        except Declined as reason:
+            return f"nothing runs: {reason}"
+        return "\n".join(self._explain(runner, tokens) for runner in runners)
+
+    def _explain(self, runner: Runner, tokens: int) -> str:
+        choice, problem = runner.choice, runner.problem
+        call = f"{str(problem.dtype).removeprefix('torch.')}, top-{problem.top_k}"
+        if tokens > runner.chunk:
+            call += f", in chunks of at most {runner.chunk} tokens"
+        lines = [f"{choice.backend}: {choice.served.describe(max(1, min(tokens, runner.chunk)))} ({call})"]
+        declined = self._declined | choice.declined
+        return "\n".join(lines + [f"{name} declined: {reason}" for name, reason in declined.items()])
+
+    def extra_repr(self) -> str:
+        w13, w2, routing = self._parts
+        return f"w13={w13}, w2={w2}, top_k={routing.top_k}, {self.activation.name}, backend={self.backend}"

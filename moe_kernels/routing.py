@@ -1,5 +1,7 @@
 """How router logits become experts and their weights."""
 
+import math
+from collections.abc import Hashable
 from dataclasses import KW_ONLY, dataclass
 
 import torch
@@ -47,6 +49,8 @@ class Routing:
         check_choice("scoring", self.scoring, ("softmax", "sigmoid"))
         check_count("groups", self.groups, MAX_EXPERTS)
         check_count("top_groups", self.top_groups, self.groups)
+        if not -math.inf < self.scale < math.inf:
+            raise ValueError(f"scale: expected a finite number, got {self.scale}")
         if self.bias is not None:
             check_tensor("bias", self.bias, FLOATS, ("experts",))
             object.__setattr__(self, "bias", self.bias.detach().float().contiguous())
@@ -63,12 +67,16 @@ class Routing:
             experts,
             self.top_k,
             self.scoring,
-            self.renormalize,
+            bool(self.renormalize),
             self.groups,
             self.top_groups,
             float(self.scale),
             self.bias is not None,
         )
+
+    def _signature(self) -> Hashable:
+        """Equal for routings of one `spec()`, and much quicker to make and to hash."""
+        return self.scoring, self.renormalize, self.groups, self.top_groups, self.scale, self.bias is None
 
     def __call__(self, router_logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Returns float32 weights and int32 ids, both `[T, top_k]`, best expert first."""

@@ -1,6 +1,8 @@
 """The weights of one projection of every expert."""
 
-from functools import partial
+from collections.abc import Hashable
+from functools import cached_property, partial
+from typing import Any
 
 import torch
 
@@ -151,3 +153,32 @@ class ExpertWeights(Stored):
         from .dispatch import prepare_weights
 
         return prepare_weights(self, backend)
+
+    @cached_property
+    def _signature(self) -> Hashable:
+        """Equal for weights of one `spec()` and device, and much quicker to make and to hash."""
+        data, scale, bias = self.data, self.scale, self.bias
+        return (
+            self.format,
+            self.layout,
+            self.shape,
+            self.block,
+            self.interleaved,
+            data.device,
+            data.dtype,
+            data.stride(),
+            data.data_ptr() % 16 == 0,
+            None if scale is None else scale.shape,
+            None if bias is None else bias.dtype,
+            self.input_scale is None,
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the signature, since a copy lies elsewhere, and as bytes where `pickle` lacks a dtype."""
+        state = {name: value for name, value in vars(self).items() if name != "_signature"}
+        fp8_names = [name for name, tensor in self.tensors().items() if tensor.dtype == torch.float8_e4m3fn]
+        return state | {name: state[name].view(torch.uint8) for name in fp8_names} | {"fp8_names": fp8_names}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        fp8_names = state.pop("fp8_names")
+        vars(self).update(state, **{name: state[name].view(torch.float8_e4m3fn) for name in fp8_names})
