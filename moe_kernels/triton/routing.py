@@ -1,0 +1,164 @@
+"""The layer's first kernel: from logits, or from the caller's choice, to local ids and float32 weights."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from ..backend import LayerCall, LayerProblem
+from .chip import Chip
+from .launch import Launch, ceil_div, ceil_power_of_2, follow_predecessor
+from .numerics import FLOAT32_TINY, widen
+from .plan import write_entries
+
+_OUT = tl.constexpr(-0x7FFFFFFF)  # below the key of minus infinity
+
+
+class Choice(NamedTuple):
+    """Where the kernel writes. With a table, it makes every pair a tile of its own, and no sort follows."""
+
+    ids: torch.Tensor  # int32 [T, k]; the number of local experts where a slot adds nothing
+    weights: torch.Tensor  # float32 [T, k]
+    order: torch.Tensor | None
+    table: torch.Tensor | None
+
+
+@triton.jit
+def _to_key(x: tl.tensor) -> tl.tensor:
+    """An integer that sorts as `x` does, with NaN as minus infinity. A warp reduces integers in one step."""
+    bits = tl.where(x == x, x, float("-inf")).to(tl.int32, bitcast=True)
+    return tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
+
+
+@triton.jit
+def _from_key(key: tl.tensor) -> tl.tensor:
+    magnitude = tl.abs(key).to(tl.float32, bitcast=True)
+    return tl.where(key < 0, -magnitude, magnitude)
+
+
+@triton.jit
+def _first_best(keys: tl.tensor, index: tl.tensor) -> tl.tensor:
+    """Along the last axis, the lowest index among the largest keys."""
+    AXIS: tl.constexpr = len(keys.shape) - 1
+    return tl.min(tl.where(keys == tl.max(keys, AXIS, keep_dims=True), index, 1 << 30), AXIS, keep_dims=True)
+
+
+@triton.jit
+def _drop_groups(keys: tl.tensor, ROUTING: tl.constexpr) -> tl.tensor:
+    """`keys` is `[tokens, groups, members]`, padded with `_OUT`."""
+    group = tl.arange(0, keys.shape[1])[None, :]
+    worth = tl.max(keys, 2)
+    if ROUTING.has_bias and ROUTING.experts > ROUTING.groups:
+        member = tl.arange(0, keys.shape[2])[None, None, :]
+        second = tl.max(tl.where(member == _first_best(keys, member), _OUT, keys), 2)
+        worth = tl.where(group < ROUTING.groups, _to_key(_from_key(worth) + _from_key(second)), _OUT)
+    for _ in range(ROUTING.top_groups):
+        worth = tl.where(group == _first_best(worth, group), _OUT, worth)
+    return tl.where((worth == _OUT)[:, :, None], keys, _OUT)
+
+
+@triton.jit
+def _top_k(
+    logits: tl.tensor,
+    bias: tl.tensor,
+    token: tl.tensor,
+    slot: tl.tensor,
+    ROUTING: tl.constexpr,
+    GROUPS: tl.constexpr,
+    MEMBERS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Experts lie in `GROUPS` runs of `MEMBERS` columns, both padded to a power of two."""
+    TOKENS: tl.constexpr = token.shape[0]
+    SIZE: tl.constexpr = ROUTING.experts // ROUTING.groups if GROUPS > 1 else ROUTING.experts
+    column = tl.arange(0, GROUPS * MEMBERS)[None, :]
+    expert = column // MEMBERS * SIZE + column % MEMBERS
+    real = (column % MEMBERS < SIZE) & (expert < ROUTING.experts)
+    x = tl.where(real, widen(tl.load(logits + token * ROUTING.experts + expert, real)), float("-inf"))
+    if ROUTING.scoring == "softmax":
+        scores = tl.exp(x - tl.max(x, 1, keep_dims=True))
+        scores /= tl.sum(scores, 1, keep_dims=True)
+    else:
+        scores = tl.sigmoid(x)
+    if ROUTING.has_bias:  # without one the logits rank, and keep apart what scores would round together
+        x = scores + widen(tl.load(bias + expert, real))
+    keys = tl.where(real, _to_key(x), _OUT)
+    if GROUPS > 1:
+        keys = _drop_groups(keys.reshape(TOKENS, GROUPS, MEMBERS), ROUTING).reshape(TOKENS, GROUPS * MEMBERS)
+
+    ids = tl.zeros((TOKENS, slot.shape[1]), tl.int32)
+    weights = tl.zeros((TOKENS, slot.shape[1]), tl.float32)
+    for place in tl.static_range(ROUTING.top_k):
+        best = _first_best(keys, column)
+        keys = tl.where(column == best, _OUT, keys)
+        score = tl.sum(tl.where(column == best, scores.to(tl.int32, bitcast=True), 0), 1, keep_dims=True)
+        ids = tl.where(slot == place, best // MEMBERS * SIZE + best % MEMBERS, ids)
+        weights = tl.where(slot == place, score.to(tl.float32, bitcast=True), weights)
+    if ROUTING.renormalize:
+        total = tl.sum(weights, 1, keep_dims=True)
+        weights /= tl.where(total < FLOAT32_TINY, FLOAT32_TINY, total)
+    return ids, weights * ROUTING.scale
+
+
+@triton.jit(
+    do_not_specialize=["tokens", "experts", "map_size"],
+    # Alignment changes the layout, and with it the order of the softmax's sum.
+    do_not_specialize_on_alignment=["logits", "bias", "given_ids", "given_weights", "expert_map"],
+)
+def _choose(
+    logits: tl.tensor,
+    bias: tl.tensor,
+    given_ids: tl.tensor,
+    given_weights: tl.tensor,
+    expert_map: tl.tensor,
+    local_ids: tl.tensor,
+    local_weights: tl.tensor,
+    order: tl.tensor,
+    table: tl.tensor,
+    tokens: int,
+    experts: int,
+    map_size: int,
+    ROUTING: tl.constexpr,
+    GROUPS: tl.constexpr,
+    MEMBERS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    SLOTS: tl.constexpr,
+    TOKENS: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    follow_predecessor(CHAINED)
+    token = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[:, None]
+    slot = tl.arange(0, SLOTS)[None, :]
+    pair = token * TOP_K + slot
+    real = (token < tokens) & (slot < TOP_K)
+    if logits is not None:
+        ids, weights = _top_k(logits, bias, tl.minimum(token, tokens - 1), slot, ROUTING, GROUPS, MEMBERS)
+    else:
+        ids = tl.load(given_ids + pair, real, -1)
+        weights = widen(tl.load(given_weights + pair, real))
+    if expert_map is not None:
+        ids = tl.load(expert_map + ids, real & (ids >= 0) & (ids < map_size), -1)
+    live = (ids >= 0) & (ids < experts)
+    ids = tl.where(live, ids, experts).to(tl.int32)
+    tl.store(local_ids + pair, ids, real)
+    tl.store(local_weights + pair, weights, real)
+    if table is not None:
+        tl.store(order + pair, pair, real)
+        write_entries(table, pair, ids, pair, live.to(tl.int32), real)
+
+
+def choose(problem: LayerProblem, call: LayerCall, choice: Choice, chip: Chip) -> Launch:
+    routing = None if call.logits is None else problem.routing
+    groups = members = 1
+    if routing is not None:
+        groups = routing.groups if routing.top_groups < routing.groups else 1
+        groups, members = ceil_power_of_2(groups), ceil_power_of_2(routing.experts // groups)
+    tokens, map_size = len(call.x), 0 if call.expert_map is None else len(call.expert_map)
+    tensors = (call.logits, call.score_bias, call.ids, call.weights, call.expert_map, *choice)
+    constants = (routing, groups, members, problem.top_k, ceil_power_of_2(problem.top_k))
+    return Launch(
+        _choose,
+        ceil_div(tokens, chip.tokens_per_program),
+        (*tensors, tokens, problem.w2.experts, map_size, *constants, chip.tokens_per_program),
+        warps=ceil_div(groups * members, 1024),
+    )

@@ -1,0 +1,80 @@
+"""Chooses the GEMM's tile: a pure function of the weights, the chip and the load on each expert.
+
+The sizes follow the pattern of vLLM's tuning tables for the H100 and H200. Light loads are bound by
+reading weights, and want several small programs on each processor; heavy loads want one large tile.
+"""
+
+from dataclasses import dataclass
+
+import torch
+
+from ..formats.stored import WeightSpec
+from .chip import Chip
+from .launch import ceil_div, ceil_power_of_2
+
+FP4_GROUPS = {"nvfp4": 16, "mxfp4": 32}
+_MIN_DEPTH = 32  # one fp8 MMA, and one mxfp4 group
+_MAX_STAGES = 6
+
+
+@dataclass(frozen=True)
+class Tile:
+    tokens: int
+    rows: int  # of the weights, gate and up together
+    depth: int  # columns of K in one step
+    warps: int
+    stages: int
+    weights_first: bool  # the weights are the MMA's left operand, which may come from registers
+
+    def __str__(self) -> str:
+        return f"{self.tokens}x{self.rows}x{self.depth} ({self.warps} warps, {self.stages} stages)"
+
+
+def token_tile(pairs: int, experts: int, *, batch_invariant: bool = False) -> int:
+    """About twice the mean load, so that few experts have their weights read twice."""
+    if batch_invariant:
+        return 64
+    return next((size for size, load in ((16, 8), (32, 20), (64, 48)) if pairs <= load * experts), 128)
+
+
+def busy_tiles(pairs: int, experts: int, tokens: int) -> int:
+    """About how many tiles of `tokens` have work."""
+    return max(min(pairs, experts), pairs // tokens)
+
+
+def tallest_tile(weights: WeightSpec, operand: torch.dtype, chip: Chip) -> int:
+    """Block scales need a second accumulator, and float32 twice the room."""
+    return 64 if weights.block or operand.itemsize == 4 or chip.vendor == "hip" else 128
+
+
+def stage_bytes(weights: WeightSpec, operand: torch.dtype, tokens: int, rows: int, depth: int) -> int:
+    group = FP4_GROUPS.get(weights.format)
+    row_bytes = depth // 2 + depth // group if group else depth * weights.dtype.itemsize
+    return rows * row_bytes + tokens * depth * operand.itemsize
+
+
+def choose_tile(weights: WeightSpec, operand: torch.dtype, chip: Chip, tokens: int, busy: int | None) -> Tile:
+    """`operand` is the type that is multiplied. Without `busy_tiles`, the load has no say."""
+    decoded = weights.dtype != operand
+    scarce = busy is not None and busy * ceil_div(weights.n, 128) <= 2 * chip.processors
+    line = 128 // operand.itemsize  # columns in 128 bytes
+
+    if operand.itemsize == 4:
+        rows, depth = 64, 32
+    elif tokens <= 32 and (scarce or weights.format == "dense"):
+        rows, depth = 64, 256 if weights.format in FP4_GROUPS else 2 * line
+    elif decoded:
+        rows, depth = 128, 128 if tokens <= 32 else 64
+    else:
+        long = weights.k > 8 * line  # else a second program should hide the first one's epilogue
+        rows, depth = 256 if tokens == 128 and long and chip.capability in (80, 90, 100) else 128, line
+    span = min(weights.k, weights.block[1]) if weights.block else weights.k
+    depth = max(_MIN_DEPTH, min(depth, ceil_power_of_2(span)))
+    rows = max(64, min(rows, ceil_power_of_2(weights.n)))
+
+    residents = 1 if rows == 256 else 2 if scarce or tokens == 128 else 3
+    stage = stage_bytes(weights, operand, tokens, rows, depth)
+    stages = max(3, min(chip.shared_memory // residents // stage, _MAX_STAGES if scarce else 4))
+    stages = 2 if chip.vendor == "hip" else min(stages, ceil_div(weights.k, depth) + 1)
+    warps = 8 if tokens == 128 and not decoded else 4
+    return Tile(tokens, rows, depth, warps, stages, tokens < 64 or decoded or weights.block is not None)
