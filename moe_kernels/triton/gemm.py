@@ -107,10 +107,8 @@ def _multiply(
     STEPS: tl.constexpr = W.k // SPAN * SPAN_STEPS + (W.k % SPAN + DEPTH - 1) // DEPTH
     RAGGED: tl.constexpr = SPAN % DEPTH != 0 or W.k % DEPTH != 0
 
-    if TILE.weights_first:
-        sums = tl.zeros((TILE.rows, TILE.tokens), tl.float32)
-    else:
-        sums = tl.zeros((TILE.tokens, TILE.rows), tl.float32)
+    left, right = (real, live) if TILE.weights_first else (live, real)
+    sums = tl.zeros((left.shape[0], right.shape[0]), tl.float32)
     if SCALED_STEPS:
         scale = tl.load(scales, real, 0.0)
     for step in range(STEPS):
@@ -193,7 +191,7 @@ def _grouped_gemm(
         target = tl.load(order + position, live, 0).to(tl.int64)
     column = part * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     if order is None and expert == W.experts:  # rows after the last group
-        zeros = narrow(tl.zeros((TILE.tokens, COLUMNS), tl.float32), out.dtype.element_ty)
+        zeros = narrow(tl.zeros((live.shape[0], COLUMNS), tl.float32), out.dtype.element_ty)
         tl.store(out + target[:, None] * WIDTH + column, zeros, live[:, None] & (column < WIDTH))
         return
 

@@ -88,7 +88,7 @@ def _top_k(
 
     ids = tl.zeros((TOKENS, slot.shape[1]), tl.int32)
     weights = tl.zeros((TOKENS, slot.shape[1]), tl.float32)
-    for place in tl.static_range(ROUTING.top_k):
+    for place in range(ROUTING.top_k):
         best = _first_best(keys, column)
         keys = tl.where(column == best, _OUT, keys)
         score = tl.sum(tl.where(column == best, scores.to(tl.int32, bitcast=True), 0), 1, keep_dims=True)
