@@ -60,18 +60,23 @@ def _sort_pairs(
     expert = tl.program_id(0)
     lanes = tl.arange(0, CHUNK)
     before = tl.zeros((CHUNK,), tl.int32)
+    own = tl.zeros((CHUNK,), tl.int32)
     done = 0
     while done < pairs:
-        before += (tl.load(ids + done + lanes, done + lanes < pairs, experts) < expert).to(tl.int32)
+        chosen = tl.load(ids + done + lanes, done + lanes < pairs, experts + 1)
+        before += (chosen < expert).to(tl.int32)
+        own += (chosen == expert).to(tl.int32)
         done += CHUNK
     start = tl.sum(before)
+    end = start + tl.sum(own)
 
-    end = start
+    # Each lane fills a run of rows of its own. No result depends on the order of an expert's rows.
+    row = start + tl.cumsum(own, 0) - own
     done = 0
     while done < pairs:
         mine = tl.load(ids + done + lanes, done + lanes < pairs, -1) == expert
-        tl.store(order + end + tl.cumsum(mine.to(tl.int32), 0) - 1, done + lanes, mine)
-        end += tl.sum(mine.to(tl.int32))
+        tl.store(order + row, done + lanes, mine)
+        row += mine.to(tl.int32)
         done += CHUNK
     _cut(table, expert, start, end, tl.where(expert < experts, end - start, 0), height)
 
@@ -98,7 +103,7 @@ def sort_pairs(
 ) -> Launch:
     """`ids` are local, and equal `experts` where a slot adds nothing. `order` gets each row's pair."""
     pairs = ids.numel()
-    chunk, warps = (512, 4) if pairs <= 1024 else (4096, 8)
+    chunk, warps = (256, 4) if pairs <= 512 else (4096, 16)
     return Launch(_sort_pairs, experts + 1, (ids, order, table, pairs, experts, height, chunk), warps)
 
 

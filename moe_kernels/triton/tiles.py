@@ -72,7 +72,9 @@ def choose_tile(weights: WeightSpec, operand: torch.dtype, chip: Chip, tokens: i
     depth = max(_MIN_DEPTH, min(depth, ceil_power_of_2(span)))
     rows = max(64, min(rows, ceil_power_of_2(weights.n)))
 
-    residents = 1 if rows == 256 else 2 if scarce or tokens == 128 else 3
+    # Shared memory is divided among as many programs as a processor has the work and the registers for.
+    accumulators = tokens * rows * (2 if weights.block else 1)
+    residents = 1 if rows == 256 else 2 if scarce or accumulators >= 128 * 128 else 3
     stage = stage_bytes(weights, operand, tokens, rows, depth)
     stages = max(3, min(chip.shared_memory // residents // stage, _MAX_STAGES if scarce else 4))
     stages = 2 if chip.vendor == "hip" else min(stages, ceil_div(weights.k, depth) + 1)
