@@ -1,6 +1,8 @@
 """The mixture-of-experts layer as a module."""
 
 from collections.abc import Callable
+from os import PathLike
+from typing import Any
 
 import torch
 from torch import nn
@@ -192,6 +194,32 @@ class FusedMoE(ExpertState):
         lines = [f"{choice.backend}: {choice.served.describe(max(1, min(tokens, runner.chunk)))} ({call})"]
         declined = self._declined | choice.declined
         return "\n".join(lines + [f"{name} declined: {reason}" for name, reason in declined.items()])
+
+    @staticmethod
+    def from_pretrained(name_or_folder: str | PathLike[str], **options: Any) -> "FusedMoE":
+        """One `layer=` of a model, from its safetensors files. See `checkpoint.from_pretrained`."""
+        from .checkpoint import from_pretrained
+
+        return from_pretrained(name_or_folder, **options)
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Writes one safetensors file, atomically, that `load` reads on any back end."""
+        from .checkpoint import save
+
+        save(self, path)
+
+    @staticmethod
+    def load(path: str | PathLike[str], **options: Any) -> "FusedMoE":
+        """What `save` wrote, on `device=`. See `checkpoint.load`."""
+        from .checkpoint import load
+
+        return load(path, **options)
+
+    def shard(self, group: Any = None, *, by: str = "experts", tokens: str = "replicated") -> nn.Module:
+        """This rank's part, `by` "experts" or "intermediate". See `parallel.ShardedMoE`."""
+        from .parallel import shard
+
+        return shard(self, group, by=by, tokens=tokens)
 
     def extra_repr(self) -> str:
         w13, w2, routing = self._parts

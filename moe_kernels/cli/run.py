@@ -6,19 +6,21 @@ router logits in and hidden states out. The exit status is 1 if the error is bey
 
 import argparse
 import sys
+from pathlib import Path
 
 import torch
 
-from .. import measure
+from .. import checkpoint, measure
 from ..dispatch import BACKENDS
 from ..layer import FusedMoE
 from ..routing import Routing
+from ..weights import ExpertWeights
 from . import arguments
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", nargs="?", metavar="MODEL", help="a hub name or a folder (default: a seeded layer)")
+    add("model", nargs="?", metavar="MODEL", help="a hub name, a folder or a saved layer (default: seeded)")
     add("--layer", type=int, help="which of the model's layers (default: the first with experts)")
     add("--format", choices=measure.FORMATS, help="of the weights (default: the model's, or bf16)")
     add("--tokens", type=arguments.token_counts, metavar="N,N,...", help="the batch sizes to run")
@@ -41,7 +43,26 @@ def _seeded_layer(args: argparse.Namespace) -> FusedMoE:
 
 
 def _model_layer(args: argparse.Namespace) -> FusedMoE:
-    raise ValueError("models cannot be loaded yet")
+    """Without its shared expert, which neither PyTorch's chain nor the floor has."""
+    if Path(args.model).is_file() and args.layer is None:
+        layer = checkpoint.load(args.model, device=args.device, backend="torch")
+    else:
+        layer = checkpoint.from_pretrained(args.model, layer=args.layer, device=args.device, backend="torch")
+    return FusedMoE(
+        *(_in_format(weights, args.format) for weights in (layer.w13, layer.w2)),
+        layer.routing,
+        activation=layer.activation,
+        router=layer.router,
+        backend=args.backend,
+        activation_precision=layer.activation_precision,
+    )
+
+
+def _in_format(weights: ExpertWeights, format: str | None) -> ExpertWeights:
+    if format is None:
+        return weights
+    values = weights.data if weights.format == "dense" else weights.dequantize()
+    return measure.in_format(values, format, weights.bias, interleaved=weights.interleaved)
 
 
 def _print_header(layer: FusedMoE, args: argparse.Namespace, tokens: int) -> None:

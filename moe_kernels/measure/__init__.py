@@ -2,7 +2,7 @@
 
 from .baselines import float32_moe, pytorch_moe, relative_error
 from .floor import bandwidth, floor_seconds, matmul_rate
-from .samples import FORMATS, random_inputs, random_layer, random_weights
+from .samples import FORMATS, in_format, random_inputs, random_layer, random_weights
 from .timing import seconds_per_call, timer
 
 __all__ = [
@@ -10,6 +10,7 @@ __all__ = [
     "bandwidth",
     "float32_moe",
     "floor_seconds",
+    "in_format",
     "matmul_rate",
     "pytorch_moe",
     "random_inputs",

@@ -13,22 +13,27 @@ _DENSE = {"bf16": torch.bfloat16, "fp16": torch.float16}
 FORMATS = (*_DENSE, *QUANTIZED_FORMATS)
 
 
+def in_format(
+    data: torch.Tensor, format: str, bias: torch.Tensor | None = None, *, interleaved: bool = False
+) -> ExpertWeights:
+    """`data [E, N, K]` rounded to one of `FORMATS`."""
+    check_choice("format", format, FORMATS)
+    if format in _DENSE:
+        return ExpertWeights.dense(data.to(_DENSE[format]), bias, interleaved=interleaved)
+    return ExpertWeights.quantize(data, format, bias, interleaved=interleaved)
+
+
 def random_weights(
     format: str, shape: tuple[int, int, int], *, device: torch.device | str, bias: bool = False, seed: int = 0
 ) -> ExpertWeights:
     """Normal weights `[E, N, K]` that keep the variance of their input."""
-    check_choice("format", format, FORMATS)
     generator, dtype = torch.Generator(device).manual_seed(seed), _DENSE.get(format, torch.bfloat16)
 
     def normal(size: tuple[int, ...], std: float) -> torch.Tensor:
         return torch.empty(size, dtype=dtype, device=device).normal_(0, std, generator=generator)
 
     data, biases = normal(shape, shape[2] ** -0.5), normal(shape[:2], 0.1) if bias else None
-    return (
-        ExpertWeights.dense(data, biases)
-        if format in _DENSE
-        else ExpertWeights.quantize(data, format, biases)
-    )
+    return in_format(data, format, biases)
 
 
 def random_layer(

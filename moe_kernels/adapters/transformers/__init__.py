@@ -1,0 +1,16 @@
+"""Transformers 5. Importing this module registers `experts_implementation="moe_kernels"`."""
+
+try:
+    from transformers.integrations.finegrained_fp8 import FP8ExpertsInterface
+    from transformers.integrations.moe import ExpertsInterface
+except ImportError as error:
+    raise ImportError(f"this adapter needs Transformers 5.17 or later: {error}") from error
+
+from .conversion import convert
+from .in_place import NAME, experts_forward
+from .report import explain
+
+__all__ = ["convert", "explain"]
+
+ExpertsInterface.register(NAME, experts_forward)
+FP8ExpertsInterface.register(NAME, experts_forward)

@@ -1,0 +1,45 @@
+"""Says what runs a model's experts."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...dispatch import resolve
+from ...runner import Options, runner_for
+from .gating import activation_of
+from .in_place import NAME, weights_of
+from .modules import Experts, find_experts, top_k_of, uses_interface
+
+
+def _in_place(parent: nn.Module, experts: Any, dtype: torch.dtype, tokens: int) -> str:
+    if (activation := activation_of(experts)) is None:
+        return "two grouped GEMMs around the model's own gate, which the kernels do not know"
+    w13, w2 = weights_of(experts)
+    dtype = w13.data.dtype if w13.format == "dense" else dtype
+    options = Options(activation, False, None, False, resolve("auto"))
+    choice = runner_for(dtype, w13, w2, top_k_of(parent), None, 0, options).choice
+    declined = (f"\n{name} declined: {reason}" for name, reason in choice.declined.items())
+    return f"{choice.backend}: {choice.served.describe(tokens)}{''.join(declined)}"
+
+
+def explain(model: nn.Module, *, tokens: int = 1) -> str:
+    """How many layers moe_kernels serves, on which back ends, and why. The text is unstable."""
+    names_by_text: dict[str, list[str]] = {}
+    served = 0
+    for name, parent, experts in find_experts(model):
+        if isinstance(experts, Experts):
+            text = experts.layer.explain(tokens=tokens)
+        elif not uses_interface(experts):
+            text = f"not served: {type(experts).__name__} ignores experts_implementation"
+        elif (chosen := experts.config._experts_implementation) != NAME:
+            text = f"not served: experts_implementation is {chosen!r}"
+        else:
+            text = _in_place(parent, experts, getattr(model, "dtype", torch.bfloat16), tokens)
+        served += not text.startswith("not served")
+        names_by_text.setdefault(text, []).append(name)
+    lines = [f"moe_kernels serves {served} of {sum(map(len, names_by_text.values()))} MoE layers"]
+    for text, (first, *others) in names_by_text.items():
+        lines += [f"{first} and {len(others)} more:" if others else f"{first}:"]
+        lines += [f"  {line}" for line in text.splitlines()]
+    return "\n".join(lines)

@@ -1,0 +1,50 @@
+"""Typed access to a JSON configuration, with errors that name the file and the key."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from .files import CheckpointError, read_json
+
+MAX_BYTES = 16 << 20
+_REQUIRED: Any = object()
+_KINDS = {int: "an integer", float: "a number", bool: "true or false", str: "a string", list: "a list"}
+
+
+@dataclass(frozen=True)
+class Config:
+    path: Path
+    values: dict[str, Any]
+
+    @classmethod
+    def read(cls, path: Path) -> "Config":
+        return cls(path, read_json(path, MAX_BYTES))
+
+    def error(self, cause: object) -> CheckpointError:
+        return CheckpointError(f"{self.path}: {cause}")
+
+    def __contains__(self, key: str) -> bool:
+        """A null counts as absent."""
+        return self.values.get(key) is not None
+
+    def get(self, key: str, kind: type, default: Any = _REQUIRED) -> Any:
+        if key not in self:
+            if default is _REQUIRED:
+                raise self.error(f"{key} is missing")
+            return default
+        value = self.values[key]
+        if kind in (int, float) and type(value) in (int, float) and abs(value) < 2**53:
+            value = kind(value) if kind is float or value == math.floor(value) else value
+        if type(value) is not kind or (kind is float and not math.isfinite(value)):
+            raise self.error(f"{key}: expected {_KINDS.get(kind, 'an object')}, got {value!r:.80}")
+        return value
+
+    def count(self, key: str, default: int = _REQUIRED, *, least: int = 1, most: int = 1 << 20) -> int:
+        if not least <= (value := self.get(key, int, default)) <= most:
+            raise self.error(f"{key}: expected an integer from {least} to {most}, got {value}")
+        return value
+
+    def section(self, key: str) -> "Config":
+        """Empty if absent."""
+        return Config(self.path, self.get(key, dict, {}))

@@ -1,0 +1,163 @@
+"""One expert's matrix, from the tensors that any quantiser's convention stores for it."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+
+from ..checks import FLOATS
+from ..formats.scales import E8M0
+from ..weights import ExpertWeights
+from .files import CheckpointError
+from .quantization import Scheme
+from .tensors import Entry, ModelTensors
+
+# What follows a projection's name and a dot or underscore, and the part that such a tensor plays.
+_ROLES = {
+    "": "data",
+    "weight": "data",
+    "weight_packed": "data",
+    "blocks": "data",
+    "weight_scale": "scale",
+    "weight_scale_inv": "scale",  # multiplies, despite its name
+    "scale_inv": "scale",
+    "scales": "scale",
+    "weight_scale_2": "global_scale",
+    "weight_global_scale": "global_divisor",
+    "input_scale": "input_scale",
+    "activation_scale": "input_scale",
+    "input_global_scale": "fp4_input_scale",
+    "bias": "bias",
+}
+# The roles that each format must have, and may have. FP4 input scales serve FP4 activations alone.
+_NEEDED = {"dense": set(), "fp8": {"scale"}, "nvfp4": {"scale", "global_scale"}, "mxfp4": {"scale"}}
+_OPTIONAL = {"fp8": {"input_scale"}, "nvfp4": {"input_scale", "fp4_input_scale"}}
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """The tensors of a projection `[N, K]`: of one expert, or of `stacked` experts."""
+
+    entries: dict[str, Entry]  # by role
+    n: int
+    k: int
+    stacked: int | None = None
+    transposed: bool = False
+    halves: int = 1  # 2 if it holds both gate and up
+    interleaved: bool = False
+
+    @property
+    def format(self) -> str:
+        data, scale = self.entries["data"], self.entries.get("scale")
+        if data.dtype in FLOATS:
+            return "dense"
+        if data.dtype == torch.float8_e4m3fn:
+            return "fp8"
+        if data.dtype not in (torch.uint8, torch.int8) or scale is None:
+            raise data.error(f"{data.dtype} with these scales is no supported weight format")
+        return "mxfp4" if scale.dtype in E8M0 else "nvfp4"
+
+    def scheme(self, declared: Iterable[Scheme]) -> Scheme | None:
+        """The declared scheme that the tensors follow, or None if they are not quantised."""
+        data, format = self.entries["data"], self.format
+        roles = {role.replace("divisor", "scale") for role in self.entries} - {"data", "bias"}
+        if missing := _NEEDED[format] - roles:
+            raise data.error(f"holds {format} values, but their {min(missing)} is missing")
+        for role, entry in self.entries.items():
+            if role.replace("divisor", "scale") in roles - _NEEDED[format] - _OPTIONAL.get(format, set()):
+                raise entry.error(f"does not belong with {format} weights")
+        if format == "dense":
+            return None
+        candidates = [scheme for scheme in declared if scheme.format.startswith(format)]
+        if not candidates:
+            raise data.error(f"holds {format} values, which the model's configuration does not declare")
+        for scheme in candidates:
+            if format != "fp8" or self._fits(scheme):
+                return scheme
+        scale = self.entries["scale"]
+        raise scale.error(
+            f"shape {list(scale.shape)} is not that of the declared {candidates[0].format} scales "
+            f"for a matrix of shape {[self.n, self.k]}"
+        )
+
+    def _fits(self, scheme: Scheme) -> bool:
+        shape = self._entry("scale", 0).shape
+        sizes = [size for size in (shape[::-1] if self.transposed else shape) if size != 1]
+        if scheme.block is not None:
+            grid = math.ceil(self.n / scheme.block[0]), math.ceil(self.k / scheme.block[1])
+            return sizes == [size for size in grid if size != 1]
+        return sizes == [self.n] if scheme.format == "fp8-channel" else sizes in ([], [self.halves])
+
+    def _entry(self, role: str, expert: int) -> Entry:
+        entry = self.entries[role]
+        if self.stacked is None or entry.shape in ((), (1,)):  # one scalar may serve all experts
+            return entry
+        if entry.shape[0] != self.stacked:
+            raise entry.error(
+                f"expected {self.stacked} experts, as config.json says, got shape {list(entry.shape)}"
+            )
+        return entry.row(expert)
+
+    def read(self, expert: int, scheme: Scheme | None, dtype: torch.dtype) -> ExpertWeights:
+        """Weights `[1, N, K]` on the CPU. `dtype` is that of dense values and biases."""
+        stored, format = self._entry("data", expert), self.format
+        k = self.k if format in ("dense", "fp8") else self.k // 2
+        blocked = stored.name.endswith("_blocks")  # gpt-oss: [N, K/32, 16], though its bf16 is transposed
+        transposed = self.transposed and not blocked
+        wanted = (self.n, k // 16, 16) if blocked else (k, self.n) if transposed else (self.n, k)
+        if stored.shape != wanted:
+            raise stored.error(
+                f"expected {list(wanted)} for an expert, from config.json, got {list(stored.shape)}"
+            )
+        parts = {role: self._entry(role, expert).read() for role in self.entries}
+        parts = {
+            role: (part.T if transposed and part.dim() == 2 else part)[None] for role, part in parts.items()
+        }
+        try:
+            return self._weights(parts | {"data": parts["data"].flatten(2)}, scheme, dtype)
+        except ValueError as error:
+            raise stored.error(error) from None
+
+    def _weights(
+        self, parts: dict[str, torch.Tensor], scheme: Scheme | None, dtype: torch.dtype
+    ) -> ExpertWeights:
+        data, bias = parts["data"], parts["bias"].to(dtype) if "bias" in parts else None
+        if scheme is None:
+            return ExpertWeights.dense(data.to(dtype), bias, interleaved=self.interleaved)
+        scale = parts["scale"]
+        if scheme.format == "mxfp4":
+            return ExpertWeights.mxfp4(data.view(torch.uint8), scale, bias, interleaved=self.interleaved)
+        if scheme.format == "nvfp4":
+            overall = (
+                parts["global_scale"] if "global_scale" in parts else 1 / parts["global_divisor"].float()
+            )
+            overall = overall.reshape(1, -1)
+            return ExpertWeights.nvfp4(
+                data.view(torch.uint8), scale, overall, bias, interleaved=self.interleaved
+            )
+        scale = scale.reshape(
+            (1, -1) if scheme.block is None else (1, math.ceil(self.n / scheme.block[0]), -1)
+        )
+        if scheme.format == "fp8-tensor":
+            scale = scale.expand(1, self.halves)
+        input_scale = parts["input_scale"].reshape(1, -1) if "input_scale" in parts else None
+        return ExpertWeights.fp8(
+            data, scale, bias, block=scheme.block, input_scale=input_scale, interleaved=self.interleaved
+        )
+
+
+def entries_of(tensors: ModelTensors, names: Iterable[str], projection: str) -> dict[str, Entry]:
+    """Those of `names` that belong to `projection`, by role. One that is not understood is refused."""
+    entries: dict[str, Entry] = {}
+    for name in names:
+        if name == projection or name.startswith((f"{projection}.", f"{projection}_")):
+            role = _ROLES.get(name[len(projection) + 1 :])
+            if role is None or role in entries:
+                raise tensors[name].error(
+                    "an unknown tensor of an expert: this quantisation is not supported"
+                )
+            entries[role] = tensors[name]
+    if "data" not in entries:
+        raise CheckpointError(f"{tensors.path}: has no weights for {projection}")
+    return entries

@@ -1,0 +1,190 @@
+"""A layer in a safetensors file of its own.
+
+The tensors are its `state_dict()`. The metadata key `moe_kernels` holds JSON: the `version` of this
+format, and under `layer` all that the tensors do not say.
+"""
+
+import dataclasses
+import json
+import os
+import secrets
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import nn
+
+from ..activation import Activation
+from ..checks import check_choice
+from ..dispatch import resolve
+from ..formats.stored import TENSOR_NAMES
+from ..layer import FusedMoE, LinearRouter
+from ..routing import Routing
+from ..weights import ExpertWeights
+from .files import CheckpointError, PathLike, parse_json
+from .gates import AlwaysOn, Router
+from .tensors import TensorFile
+
+VERSION = 1
+_KEY = "moe_kernels"
+_KINDS = {
+    FusedMoE: "layer",
+    Router: "router",
+    LinearRouter: "matrix",
+    nn.Linear: "linear",
+    AlwaysOn: "always_on",
+}
+
+
+def _describe_module(module: nn.Module | None) -> dict[str, Any] | None:
+    if module is None:
+        return None
+    facts: dict[str, Any] = {"kind": _KINDS.get(type(module), "other"), "class": type(module).__name__}
+    if facts["kind"] == "layer":
+        assert isinstance(module, FusedMoE)
+        return facts | _describe_layer(module)
+    return facts | ({"float32": module.float32} if isinstance(module, Router) else {})
+
+
+def _describe_layer(layer: FusedMoE) -> dict[str, Any]:
+    routing = {field.name: getattr(layer.routing, field.name) for field in dataclasses.fields(Routing)}
+    del routing["bias"]
+    return {
+        "w13": {"format": layer.w13.format, "block": layer.w13.block, "interleaved": layer.w13.interleaved},
+        "w2": {"format": layer.w2.format, "block": layer.w2.block, "interleaved": False},
+        "routing": routing | {"scale": float(routing["scale"])},
+        "activation": dataclasses.asdict(layer.activation),
+        "activation_precision": layer.activation_precision,
+        "batch_invariant": layer.batch_invariant,
+        "router": _describe_module(layer.router),
+        "shared_expert": _describe_module(layer.shared_expert),
+    }
+
+
+def save(layer: FusedMoE, path: PathLike) -> None:
+    """In the checkpoint layout. `path` keeps its old contents until the new ones are whole on disk."""
+    path, tensors, storages = Path(path).expanduser().resolve(), {}, set()
+    if not path.parent.is_dir() or path.is_dir():
+        raise CheckpointError(f"{path}: expected the name of a file in a folder that exists")
+    for name, tensor in layer.state_dict().items():
+        if tensor.is_meta:
+            raise ValueError(f"{name}: a tensor on the meta device has no values to save")
+        tensor = tensor.cpu().contiguous()
+        storage = tensor.untyped_storage().data_ptr()
+        tensors[name] = tensor.clone() if storage in storages else tensor  # the format shares nothing
+        storages.add(storage)
+    metadata = {"format": "pt", _KEY: json.dumps({"version": VERSION, "layer": _describe_layer(layer)})}
+    partial = path.with_name(f".{secrets.token_hex(8)}.partial")
+    try:
+        partial.touch(exist_ok=False)
+        mode = (path if path.exists() else partial).stat().st_mode
+        save_file(tensors, partial, metadata)
+        with partial.open("r+b") as file:
+            os.fsync(file.fileno())
+        partial.chmod(mode)
+        partial.replace(path)
+    except SafetensorError as error:
+        raise OSError(f"{path}: {error}") from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Reader:
+    file: TensorFile
+    device: torch.device | str
+    backend: str
+
+    def tensors(self, prefix: str) -> dict[str, torch.Tensor]:
+        names = (name for name in self.file.names() if name.startswith(prefix))
+        return {name.removeprefix(prefix): self.file[name].read().to(self.device) for name in names}
+
+    def weights(self, prefix: str, format: str, block: list[int] | None, interleaved: bool) -> ExpertWeights:
+        check_choice("format", format, ("dense", "fp8", "nvfp4", "mxfp4"))
+        tensors = self.tensors(prefix)
+        for name in tensors:
+            check_choice(f"a tensor after {prefix}", name, TENSOR_NAMES)
+        options = {} if block is None else {"block": tuple(block)}
+        return getattr(ExpertWeights, format)(**tensors, **options, interleaved=interleaved)
+
+    def module(self, name: str, facts: dict[str, Any] | None, given: nn.Module | None) -> nn.Module | None:
+        if facts is None:
+            return given
+        if given is None and facts["kind"] == "layer":
+            return self.layer(f"{name}.", facts)
+        tensors = self.tensors(f"{name}.")
+        if given is None:
+            match facts["kind"]:
+                case "always_on":
+                    return AlwaysOn()
+                case "router":
+                    return Router(**tensors, float32=facts["float32"])
+                case "matrix":
+                    return LinearRouter(**tensors)
+                case "linear":
+                    rows, columns = tensors["weight"].shape
+                    given = nn.Linear(columns, rows, "bias" in tensors, device="meta")
+                case _:
+                    raise ValueError(
+                        f"{name} is a {facts['class']}, whose code is not saved: pass one as {name}="
+                    )
+        if isinstance(given, nn.Module):
+            try:
+                given.load_state_dict(tensors, assign=True)
+            except RuntimeError as error:
+                raise ValueError(f"{name}: {error}") from None
+            given.to(self.device)
+        return given
+
+    def layer(
+        self,
+        prefix: str,
+        facts: dict[str, Any],
+        router: nn.Module | None = None,
+        shared: nn.Module | None = None,
+    ) -> FusedMoE:
+        return FusedMoE(
+            self.weights(f"{prefix}w13_", **facts["w13"]),
+            self.weights(f"{prefix}w2_", **facts["w2"]),
+            Routing(**facts["routing"], bias=self.tensors(f"{prefix}score_").get("bias")),
+            activation=Activation(**facts["activation"]),
+            router=self.module(f"{prefix}router", facts["router"], router),
+            shared_expert=self.module(f"{prefix}shared_expert", facts["shared_expert"], shared),
+            backend=self.backend,
+            activation_precision=facts["activation_precision"],
+            batch_invariant=facts["batch_invariant"],
+        )
+
+
+def load(
+    path: PathLike,
+    *,
+    device: torch.device | str | None = None,
+    backend: str = "auto",
+    router: nn.Module | None = None,
+    shared_expert: nn.Module | None = None,
+) -> FusedMoE:
+    """What `save` wrote. A router or shared expert of the caller's own class is passed in to be filled."""
+    path = Path(path).expanduser()
+    if not path.is_file():
+        cure = "; from_pretrained reads a model's folder" if path.is_dir() else ""
+        raise CheckpointError(f"{path}: no such file{cure}")
+    file = TensorFile(path)
+    if not isinstance(file.metadata, dict) or not isinstance(file.metadata.get(_KEY), str):
+        raise CheckpointError(f"{path}: not written by FusedMoE.save; from_pretrained reads a model's folder")
+    facts = parse_json(path, file.metadata[_KEY])
+    if (version := facts.get("version")) != VERSION:
+        raise CheckpointError(
+            f"{path}: format version {version}, but this moe_kernels reads version {VERSION}"
+        )
+    reader = _Reader(file, device or torch.get_default_device(), resolve(backend))
+    try:
+        return reader.layer("", facts["layer"], router, shared_expert)
+    except CheckpointError:
+        raise
+    except KeyError as error:
+        raise CheckpointError(f"{path}: {error} is missing") from error
+    except (ValueError, TypeError) as error:
+        raise CheckpointError(f"{path}: {error}") from error

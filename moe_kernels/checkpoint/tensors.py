@@ -1,0 +1,143 @@
+"""Reads tensors, or single experts of them, from safetensors files.
+
+The `safetensors` library maps a whole file, and every page that it touches stays resident beside our
+copy. Plain reads keep a process's memory at the size of the layer.
+"""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .files import CheckpointError, ModelFiles, check_not_pointer, parse_json, read_json
+
+MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+MAX_INDEX_BYTES = 128 << 20
+_DTYPES = {
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
+    "I8": torch.int8,
+    "I16": torch.int16,
+    "I32": torch.int32,
+    "I64": torch.int64,
+}
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A tensor on disk."""
+
+    path: Path
+    name: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    offset: int
+
+    def error(self, cause: object) -> CheckpointError:
+        return CheckpointError(f"{self.path}: {self.name}: {cause}")
+
+    def row(self, index: int) -> "Entry":
+        step = math.prod(self.shape[1:]) * self.dtype.itemsize
+        return Entry(self.path, self.name, self.dtype, self.shape[1:], self.offset + index * step)
+
+    def read(self) -> torch.Tensor:
+        data = torch.empty(math.prod(self.shape) * self.dtype.itemsize, dtype=torch.uint8, device="cpu")
+        with self.path.open("rb") as file:
+            file.seek(self.offset)
+            if file.readinto(data.numpy().data) != len(data):
+                raise self.error("the file ends within this tensor")
+        return data.view(self.dtype).view(self.shape)
+
+
+def _naturals(values: Any) -> bool:
+    return isinstance(values, list) and all(type(value) is int and 0 <= value < 2**62 for value in values)
+
+
+class TensorFile:
+    def __init__(self, path: Path) -> None:
+        self.path, size = path, path.stat().st_size
+        with path.open("rb") as file:
+            start = file.read(32)
+            check_not_pointer(path, start)
+            if len(start) > 8 and start[8:9] != b"{":
+                raise CheckpointError(f"{path}: not a safetensors file")
+            if (length := int.from_bytes(start[:8], "little")) > MAX_HEADER_BYTES:
+                raise CheckpointError(
+                    f"{path}: a header of {length} bytes is over the limit of {MAX_HEADER_BYTES}"
+                )
+            self._data_start = 8 + length
+            self._check_size(size, self._data_start)
+            file.seek(8)
+            self._header = parse_json(path, file.read(length))
+        self.metadata = self._header.pop("__metadata__", None)
+        for name, facts in self._header.items():
+            spans = facts.get("data_offsets") if isinstance(facts, dict) else None
+            if not (_naturals(spans) and len(facts["data_offsets"]) == 2 and _naturals(facts.get("shape"))):
+                raise CheckpointError(f"{path}: {name}: the header gives no valid shape and offsets")
+        last = max((facts["data_offsets"][1] for facts in self._header.values()), default=0)
+        self._check_size(size, self._data_start + last)
+
+    def _check_size(self, size: int, needed: int) -> None:
+        if size < needed:
+            raise CheckpointError(f"{self.path}: truncated: it has {size} bytes of at least {needed}")
+
+    def names(self) -> list[str]:
+        return list(self._header)
+
+    def __getitem__(self, name: str) -> Entry:
+        if name not in self._header:
+            raise CheckpointError(f"{self.path}: has no tensor {name}")
+        facts = self._header[name]
+        (begin, end), shape, kind = facts["data_offsets"], facts["shape"], str(facts.get("dtype"))
+        if kind == "F4" and shape:  # its shape counts nibbles
+            kind, shape = "U8", [*shape[:-1], shape[-1] // 2]
+        if kind not in _DTYPES:
+            raise CheckpointError(f"{self.path}: {name}: dtype {kind} is not supported")
+        entry = Entry(self.path, name, _DTYPES[kind], tuple(shape), self._data_start + begin)
+        if end - begin != math.prod(shape) * entry.dtype.itemsize:
+            raise entry.error(f"{end - begin} bytes do not make a {kind} tensor of shape {shape}")
+        return entry
+
+
+class ModelTensors:
+    """All of a model's tensors by name. A shard is fetched and opened when one of its own is asked for."""
+
+    def __init__(self, files: ModelFiles) -> None:
+        self._files = files
+        self._open: dict[str, TensorFile] = {}
+        if single := files.find("model.safetensors"):
+            self.path = single
+            self._open[single.name] = TensorFile(single)
+            self._shard_of = dict.fromkeys(self._open[single.name].names(), single.name)
+        elif index := files.find("model.safetensors.index.json"):
+            self.path, shard_of = index, read_json(index, MAX_INDEX_BYTES).get("weight_map")
+            if not isinstance(shard_of, dict) or not all(isinstance(v, str) for v in shard_of.values()):
+                raise CheckpointError(f"{index}: expected a weight_map from tensor names to file names")
+            self._shard_of = shard_of
+        else:
+            raise CheckpointError(
+                f"{files.name}: has neither model.safetensors nor model.safetensors.index.json "
+                "(pickled weights are never read)"
+            )
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._shard_of
+
+    def under(self, prefix: str) -> list[str]:
+        return [name for name in self._shard_of if name.startswith(prefix)]
+
+    def __getitem__(self, name: str) -> Entry:
+        if name not in self:
+            raise CheckpointError(f"{self.path}: has no tensor {name}")
+        if (shard := self._shard_of[name]) not in self._open:
+            self._open[shard] = TensorFile(self._files.shard(shard, self.path))
+        return self._open[shard][name]

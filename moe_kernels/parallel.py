@@ -1,0 +1,152 @@
+"""A layer split over the ranks of a `torch.distributed` group."""
+
+from typing import Any
+
+import torch
+from torch import distributed, nn
+
+from .checkpoint.files import PathLike
+from .checkpoint.pretrained import Checkpoint
+from .checks import FLOATS, check_choice, check_tensor
+from .formats import as_checkpoint
+from .layer import FusedMoE
+from .partition import Part, cut_w2, cut_w13
+
+__all__ = ["ShardedMoE", "shard"]
+
+Group = Any  # a ProcessGroup, or None for all ranks; builds without torch.distributed lack the class
+
+
+def _part(group: Group, by: str, tokens: str) -> Part:
+    check_choice("tokens", tokens, ("replicated", "local"))
+    if not (distributed.is_available() and distributed.is_initialized()):
+        raise RuntimeError("group: call torch.distributed.init_process_group first")
+    if (rank := distributed.get_rank(group)) < 0:
+        raise ValueError("group: this process is not one of its ranks")
+    return Part(by, rank, distributed.get_world_size(group))
+
+
+class ShardedMoE(nn.Module):
+    """One rank's part of a layer, in `local`. Every rank of the group must make every call.
+
+    With `tokens="replicated"`, all ranks pass the same tokens and one all-reduce gives each the whole
+    result. With `tokens="local"`, each passes its own, which visit their experts' ranks by all-to-all.
+    The router and the shared expert are whole on every rank. Made by `shard` or `from_pretrained`.
+    """
+
+    expert_map: torch.Tensor | None
+    _owners: torch.Tensor | None
+
+    def __init__(self, local: FusedMoE, experts: int, part: Part, group: Group, tokens: str) -> None:
+        super().__init__()
+        # The shared expert is added after the ranks' results are, so that it counts once.
+        self.shared_expert, local.shared_expert = local.shared_expert, None
+        self.local, self.group, self.tokens = local, group, tokens
+        self._part, self._experts = part, experts
+        expert_map = owners = None
+        if part.by == "experts":
+            shares = [len(Part(part.by, rank, part.ranks).experts(experts)) for rank in range(part.ranks)]
+            owners = torch.arange(part.ranks).repeat_interleave(torch.tensor(shares)).to(local.w2.device)
+            mine = owners == part.rank
+            expert_map = torch.where(mine, mine.cumsum(0) - 1, -1).int()
+        self.register_buffer("expert_map", expert_map, persistent=False)
+        self.register_buffer("_owners", owners, persistent=False)
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        model: PathLike,
+        group: Group = None,
+        *,
+        by: str = "experts",
+        tokens: str = "replicated",
+        layer: int | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        revision: str | None = None,
+        **options: Any,
+    ) -> "ShardedMoE":
+        """As `FusedMoE.from_pretrained` and then `shard`, but no rank ever holds more than its part."""
+        part, checkpoint = _part(group, by, tokens), Checkpoint(model, revision)
+        local = checkpoint.layer(layer, part, device or torch.get_default_device(), dtype, **options)
+        return cls(local, checkpoint.model.experts, part, group, tokens)
+
+    def forward(self, x: torch.Tensor, router_logits: torch.Tensor | None = None) -> torch.Tensor:
+        if self.tokens == "replicated":
+            y = self._all_reduce(self.local(x, router_logits, expert_map=self.expert_map))
+        elif router_logits is not None:
+            y = self._all_to_all(x, router_logits)
+        elif self.local.router is not None:
+            y = self._all_to_all(x, self.local._beside(self.local.router, x))
+        else:
+            raise ValueError("router_logits: expected a tensor, since this layer has no router, got None")
+        return y if self.shared_expert is None else y.add_(self.local._beside(self.shared_expert, x))
+
+    def _all_reduce(self, y: torch.Tensor) -> torch.Tensor:
+        if y.numel():
+            distributed.all_reduce(y.detach(), group=self.group)
+        return y
+
+    def _exchange(self, rows: torch.Tensor, sent: list[int], received: list[int]) -> torch.Tensor:
+        arrived = rows.new_empty(sum(received), *rows.shape[1:])
+        distributed.all_to_all_single(arrived, rows.detach().contiguous(), received, sent, group=self.group)
+        return arrived
+
+    def _all_to_all(self, x: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+        """A token goes once to each rank that has any of its experts, and returns as their sum."""
+        ranks, hidden = self._part.ranks, self.local.w2.shape[1]
+        check_tensor("x", x, FLOATS, (*x.shape[:-1], hidden), self.local.w2.device)
+        check_tensor("router_logits", logits, FLOATS, (*x.shape[:-1], self._experts), x.device)
+        if torch.is_grad_enabled() and x.requires_grad:  # the exchange would cut the gradient off silently
+            raise NotImplementedError(
+                "moe_kernels is for inference only: call this layer under torch.no_grad()"
+            )
+        rows = x.reshape(-1, hidden)
+        weights, ids = self.local.routing(logits.detach().reshape(-1, self._experts))
+        visits = torch.full((ranks, len(rows)), self._owners is None, device=x.device)
+        if self._owners is not None:
+            visits.scatter_(0, self._owners[ids.long()].T, True)
+        counts, travellers = visits.sum(1), visits.nonzero()[:, 1]
+        sent, received = counts.tolist(), self._exchange(counts, [1] * ranks, [1] * ranks).tolist()
+
+        choices = torch.cat([weights.view(torch.int32), ids], 1)  # in one message
+        weights, ids = self._exchange(choices[travellers], sent, received).chunk(2, 1)
+        guests = self._exchange(rows[travellers], sent, received)
+        sums = self.local.experts(guests, weights.view(torch.float32), ids, expert_map=self.expert_map)
+        returned = self._exchange(sums, received, sent)
+
+        total = torch.zeros(rows.shape, dtype=torch.float32, device=x.device)
+        for tokens, part in zip(travellers.split(sent), returned.split(sent), strict=True):
+            total.index_add_(0, tokens, part.float())  # a rank at a time, so the order is fixed
+        return total.to(returned.dtype).view(x.shape)
+
+    def extra_repr(self) -> str:
+        return f"by={self._part.by}, rank {self._part.rank} of {self._part.ranks}, tokens={self.tokens}"
+
+
+def shard(
+    layer: FusedMoE, group: Group = None, *, by: str = "experts", tokens: str = "replicated"
+) -> ShardedMoE:
+    """A copy of this rank's `"experts"`, or of its share of every expert's `"intermediate"` width."""
+    part, (experts, _, width) = _part(group, by, tokens), layer.w2.shape
+    if by == "experts":
+        mine = part.experts(experts)
+        w13, w2 = (
+            w.map(lambda tensor: tensor[mine.start : mine.stop].clone()) for w in (layer.w13, layer.w2)
+        )
+    else:
+        channels = part.channels(width, layer.w2.format)
+        w13 = cut_w13(as_checkpoint(layer.w13), channels, gated=layer.activation.gated)
+        w2 = cut_w2(as_checkpoint(layer.w2), channels)
+    local = FusedMoE(
+        w13,
+        w2,
+        layer.routing,
+        activation=layer.activation,
+        router=layer.router,
+        shared_expert=layer.shared_expert,
+        backend=layer._requested,
+        activation_precision=layer.activation_precision,
+        batch_invariant=layer.batch_invariant,
+    )
+    return ShardedMoE(local, experts, part, group, tokens)

@@ -1,0 +1,122 @@
+"""Which part of a layer's weights each rank holds."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+
+import torch
+
+from .checks import check_choice
+from .formats import mxfp4, nvfp4
+from .weights import ExpertWeights
+
+_GROUPS = {"nvfp4": nvfp4.GROUP, "mxfp4": mxfp4.GROUP}  # columns under one scale, which cannot be cut
+_UNITS = (128, 64, 32, 16, 8, 4, 2, 1)
+_IMBALANCE = 1.125  # how far above an equal share a rank may go, for a width that kernels like better
+
+
+@dataclass(frozen=True)
+class Part:
+    by: str = "experts"
+    rank: int = 0
+    ranks: int = 1
+
+    def __post_init__(self) -> None:
+        check_choice("by", self.by, ("experts", "intermediate"))
+
+    def _share(self, count: int, unit: int, what: str) -> range:
+        """Earlier ranks take the odd units."""
+        if count // unit < self.ranks:
+            raise ValueError(f"group: expected at most {count // unit} ranks for {what}, got {self.ranks}")
+        each, odd = divmod(count // unit, self.ranks)
+        start, stop = (unit * (rank * each + min(rank, odd)) for rank in (self.rank, self.rank + 1))
+        return range(start, stop)
+
+    def experts(self, experts: int) -> range:
+        return self._share(experts, 1, f"{experts} experts") if self.by == "experts" else range(experts)
+
+    def channels(self, width: int, w2_format: str) -> range:
+        """Of the intermediate width."""
+        if self.by == "experts":
+            return range(width)
+        units = [unit for unit in _UNITS if width % unit == 0 and unit >= _GROUPS.get(w2_format, 1)]
+        fair = (
+            unit
+            for unit in units
+            if width // unit >= self.ranks
+            and math.ceil(width / unit / self.ranks) * unit <= _IMBALANCE * width / self.ranks
+        )
+        return self._share(width, next(fair, units[-1]), f"a width of {width} in {w2_format}")
+
+
+WHOLE = Part()
+
+
+def _select(tensor: torch.Tensor, spans: list[range], dim: int) -> torch.Tensor:
+    return torch.cat([tensor.narrow(dim, span.start, len(span)) for span in spans], dim)
+
+
+def _regrid(grid: torch.Tensor, spans: list[range], dim: int, old: int, new: int) -> torch.Tensor:
+    """The scales of blocks `new` long, each of which lies within one block `old` long."""
+    return grid.index_select(
+        dim, torch.tensor([i // old for s in spans for i in s[::new]], device=grid.device)
+    )
+
+
+def cut_w13(w13: ExpertWeights, channels: range, *, gated: bool) -> ExpertWeights:
+    """The gate and up rows of `channels`. Where that cuts a block of scales, the grid becomes finer."""
+    (experts, n, k), start, stop = w13.shape, channels.start, channels.stop
+    if len(channels) * (1 + gated) == n:
+        return w13
+    spans = [range(2 * start, 2 * stop) if w13.interleaved else channels]
+    if gated and not w13.interleaved:
+        spans.append(range(n // 2 + start, n // 2 + stop))
+    scale, block = w13.scale, w13.block
+    if scale is not None and block is not None:
+        rows = math.gcd(block[0], *(span.start for span in spans), *(len(span) for span in spans[:-1]))
+        scale, block = _regrid(scale, spans, 1, block[0], rows), (rows, block[1])
+    elif scale is not None and w13.granularity not in ("tensor", "halves"):
+        scale = _select(scale, spans, 1)
+    bias = None if w13.bias is None else _select(w13.bias, spans, 1)
+    shape, data = (experts, sum(map(len, spans)), k), _select(w13.data, spans, 1)
+    return dataclasses.replace(w13, shape=shape, data=data, scale=scale, block=block, bias=bias)
+
+
+def cut_w2(w2: ExpertWeights, channels: range) -> ExpertWeights:
+    """The columns of `channels`. The bias goes with the first, so that the ranks' sum has it once."""
+    (experts, n, k), start, stop = w2.shape, channels.start, channels.stop
+    if len(channels) == k:
+        return w2
+    scale, block, stored = w2.scale, w2.block, channels
+    if scale is not None and block is not None:
+        columns = math.gcd(block[1], start)
+        scale, block = _regrid(scale, [channels], 2, block[1], columns), (block[0], columns)
+    elif scale is not None and (group := _GROUPS.get(w2.format)):
+        scale, stored = (
+            _select(scale, [range(start // group, stop // group)], 2),
+            range(start // 2, stop // 2),
+        )
+    shape, data = (experts, n, len(channels)), _select(w2.data, [stored], 2)
+    bias = w2.bias if start == 0 else None
+    return dataclasses.replace(w2, shape=shape, data=data, scale=scale, block=block, bias=bias)
+
+
+def join_gate_up(gate: ExpertWeights, up: ExpertWeights) -> ExpertWeights:
+    """Gate rows, then up rows, each under its own scales."""
+    if gate.spec() != up.spec():
+        raise ValueError(f"expected gate and up to be stored alike, got {gate} and {up}")
+    (experts, n, k), others = gate.shape, up.tensors()
+    joined = {
+        name: (torch.stack if tensor.dim() == 1 else torch.cat)([tensor, others[name]], 1)
+        for name, tensor in gate.tensors().items()
+    }
+    block = gate.block
+    if block is not None:
+        rows, up_start = math.gcd(block[0], n), math.ceil(n / block[0]) * block[0]
+        joined["scale"] = _regrid(
+            joined["scale"], [range(n), range(up_start, up_start + n)], 1, block[0], rows
+        )
+        block = rows, block[1]
+    if "input_scale" in joined:
+        joined["input_scale"] = joined["input_scale"].amax(1)
+    return dataclasses.replace(gate, shape=(experts, 2 * n, k), block=block, **joined)  # type: ignore[arg-type]
