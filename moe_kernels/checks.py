@@ -17,7 +17,7 @@ def _either(choices: Collection[object]) -> str:
 def _fits(sizes: torch.Size, shape: Sequence[int | str]) -> bool:
     if len(sizes) != len(shape):
         return False
-    for axis, wanted in enumerate(shape):  # noqa: SIM110 (a generator takes twice as long)
+    for axis, wanted in enumerate(shape):  # a generator would take twice as long
         if not isinstance(wanted, str) and wanted != sizes[axis]:
             return False
     return True

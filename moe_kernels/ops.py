@@ -177,7 +177,8 @@ _define(
 _define("fused_experts", f"Tensor x, Tensor weights, Tensor ids, {_LAYER_SCHEMA}", _run_experts, _fake_layer)
 _define(
     "grouped_mm",
-    f"Tensor a, Tensor? offs, {_weights_schema('b')}, {_ACTIVATION_SCHEMA}, ScalarType out_dtype, str backend",
+    f"Tensor a, Tensor? offs, {_weights_schema('b')}, {_ACTIVATION_SCHEMA}, "
+    "ScalarType out_dtype, str backend",
     _run_matmul,
     _fake_matmul,
 )

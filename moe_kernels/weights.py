@@ -1,6 +1,6 @@
 """The weights of one projection of every expert."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from functools import cached_property, partial
 from typing import Any
 
@@ -12,7 +12,7 @@ from .formats import e2m1, fp8, mxfp4, nvfp4
 from .formats.scales import E8M0, check_global
 from .formats.stored import Stored
 
-_ENCODERS = {
+_ENCODERS: dict[str, Callable[[torch.Tensor], dict[str, torch.Tensor]]] = {
     "fp8-tensor": partial(fp8.encode, granularity="tensor"),
     "fp8-channel": partial(fp8.encode, granularity="channel"),
     "fp8-block": partial(fp8.encode, granularity="block"),

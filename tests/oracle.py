@@ -24,6 +24,14 @@ def error(got, want):
     return ((got.double() - want).norm() / want.norm().clamp(min=1e-300)).item()
 
 
+def assert_close(got, want, allowed=0.01):
+    """As a whole, and row by row at three times that, so that one wrong row cannot hide among many."""
+    assert error(got, want) <= allowed
+    norms = want.norm(dim=-1)
+    wrong = (got.double() - want).norm(dim=-1) > 3 * allowed * norms.clamp(min=norms.mean())
+    assert not wrong.any(), f"wrong rows: {wrong.nonzero()[:10].tolist()}"
+
+
 def randn(*shape, seed=0, device="cpu", dtype=torch.float32):
     generator = torch.Generator(device).manual_seed(seed)
     return torch.randn(shape, generator=generator, device=device).to(dtype)

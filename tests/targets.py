@@ -1,0 +1,131 @@
+"""A back end on a device, and seeded layers for it.
+
+Every distinct problem costs `cutlass` a build, so tests stay with the default layer where they can.
+"""
+
+import os
+from dataclasses import dataclass
+
+import oracle
+import pytest
+import torch
+
+from moe_kernels import Activation, ExpertWeights, FusedMoE, Routing, workspace_bytes
+
+TOP_2 = Routing(2)
+_MARGIN = 256  # elements on either side of a buffer that must come back untouched
+
+
+@dataclass(frozen=True)
+class Target:
+    backend: str
+    device: str
+
+    def __str__(self):
+        return f"{self.backend}_{self.device}"
+
+    @property
+    def interpreted(self):
+        return (self.backend, self.device) == ("triton", "cpu")
+
+    @property
+    def or_fallback(self):
+        """The back end to ask for where `cutlass` may decline."""
+        return "auto" if self.backend == "cutlass" else self.backend
+
+    def tensor(self, values, dtype=None):
+        return torch.tensor(values, dtype=dtype, device=self.device)
+
+    def randn(self, *shape, **options):
+        return oracle.randn(*shape, device=self.device, **options)
+
+    def case(self, format="dense", shape=(8, 128, 128), *, routing=TOP_2, activation=oracle.SILU, **options):
+        """`shape` is (E, H, I). Options go to `oracle.random_experts` or else to the layer."""
+        own = {
+            name: options.pop(name) for name in ("dtype", "bias", "interleaved", "seed") if name in options
+        }
+        w13, w2 = oracle.random_experts(format, *shape, gated=activation.gated, device=self.device, **own)
+        dtype = own.get("dtype", torch.bfloat16)
+        return self.case_of(w13, w2, routing=routing, activation=activation, dtype=dtype, **options)
+
+    def case_of(self, w13, w2, *, routing=TOP_2, activation=oracle.SILU, dtype=torch.bfloat16, **options):
+        layer = FusedMoE(w13, w2, routing, activation=activation, **({"backend": self.backend} | options))
+        allowed = oracle.tolerance(w13.format, options.get("activation_precision"))
+        return Case(self, layer, w13, w2, activation, dtype, allowed)
+
+
+@dataclass
+class Case:
+    """A layer beside the weights it was made from, in the checkpoint layout."""
+
+    target: Target
+    layer: FusedMoE
+    w13: ExpertWeights
+    w2: ExpertWeights
+    activation: Activation
+    dtype: torch.dtype
+    allowed: float
+
+    def inputs(self, tokens, seed=0):
+        """(x, logits)"""
+        experts, hidden, _ = self.w2.shape
+        x = self.target.randn(tokens, hidden, seed=100 + seed, dtype=self.dtype)
+        return x, self.target.randn(tokens, experts, seed=200 + seed)
+
+    def run(self, x, *routed, **options):
+        """Takes logits, or weights and ids. Output and scratch start as NaN, between margins."""
+        top_k = self.layer.routing.top_k if len(routed) == 1 else routed[1].shape[-1]
+        size = workspace_bytes(self.w13, self.w2, x.shape[:-1].numel(), top_k)
+        scratch = torch.full((size + 2 * _MARGIN,), 255, dtype=torch.uint8, device=x.device)
+        results = x.new_full((x.numel() + 2 * _MARGIN,), torch.nan)
+        out = results[_MARGIN:-_MARGIN].view(x.shape)
+        call = self.layer if len(routed) == 1 else self.layer.experts
+        assert call(x, *routed, out=out, workspace=scratch[_MARGIN:-_MARGIN], **options) is out
+        for margin in (slice(_MARGIN), slice(-_MARGIN, None)):
+            assert results[margin].isnan().all() and (scratch[margin] == 255).all()
+        return out
+
+    def expected(self, x, *routed):
+        routing = self.layer.routing
+        weights, ids = oracle.route(routing, *routed) if len(routed) == 1 else routed
+        return oracle.experts(x, self.w13, self.w2, weights, ids, self.activation, routing.weight_input)
+
+    def check(self, x, *routed):
+        y = self.run(x, *routed)
+        oracle.assert_close(y, self.expected(x, *routed), self.allowed)
+        return y
+
+
+def exhaustive(*values):
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
+
+
+def formats(*built):
+    """Parametrises over every format, of which only these are worth a build."""
+    return pytest.mark.parametrize("format", [f if f in built else exhaustive(f) for f in oracle.FORMATS])
+
+
+def capture(call):
+    """(graph, its output), after one eager call."""
+    call()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = call()
+    return graph, out
+
+
+every_format = formats(*oracle.FORMATS)
+
+TORCH = Target("torch", "cpu")
+GPU_TARGETS = [
+    pytest.param(Target("cutlass", "cuda"), marks=[pytest.mark.gpu, pytest.mark.hopper]),
+    pytest.param(Target("triton", "cuda"), marks=pytest.mark.gpu),
+]
+_no_interpreter = pytest.mark.skipif(
+    os.environ.get("TRITON_INTERPRET") != "1", reason="needs TRITON_INTERPRET=1"
+)
+EVERY_TARGET = [
+    TORCH,
+    pytest.param(Target("triton", "cpu"), marks=[pytest.mark.slow, _no_interpreter]),
+    *GPU_TARGETS,
+]
