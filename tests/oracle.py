@@ -144,3 +144,14 @@ def experts(x, w13, w2, weights, ids, activation=SILU, weight_input=False):
 
 def moe(x, logits, w13, w2, routing, activation=SILU):
     return experts(x, w13, w2, *route(routing, logits), activation, routing.weight_input)
+
+
+def grouped_mm(a, weights, ends, activation=None):
+    """Each of `ends` counts as the largest so far. Rows in no group are zero."""
+    width = weights.shape[1] // (2 if activation and activation.gated else 1)
+    out, start = torch.zeros(len(a), width, dtype=torch.float64, device=a.device), 0
+    for group, end in enumerate(ends):
+        end = max(start, end)
+        rows = project(weights, group, a[start:end])
+        out[start:end], start = activate(activation, rows, weights.interleaved) if activation else rows, end
+    return out
