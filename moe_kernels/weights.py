@@ -157,7 +157,7 @@ class ExpertWeights(Stored):
     @cached_property
     def _signature(self) -> Hashable:
         """Equal for weights of one `spec()` and device, and much quicker to make and to hash."""
-        data, scale, bias = self.data, self.scale, self.bias
+        data, bias = self.data, self.bias
         return (
             self.format,
             self.layout,
@@ -168,7 +168,7 @@ class ExpertWeights(Stored):
             data.dtype,
             data.stride(),
             data.data_ptr() % 16 == 0,
-            None if scale is None else scale.shape,
+            self.granularity,
             None if bias is None else bias.dtype,
             self.input_scale is None,
         )
