@@ -18,14 +18,14 @@ INTERPRETED = not isinstance(tl.sum, triton.JITFunction)
 @dataclass(frozen=True)
 class Chip:
     vendor: str  # cuda, hip or interpreter
-    capability: int  # 90 for sm_90; 0 if the vendor is not NVIDIA
+    capability: int  # 90 for sm_90; 0 on AMD
     shared_memory: int  # bytes that one program may use
     processors: int
 
     @property
     def has_fp8(self) -> bool:
         """AMD's fp8 is another encoding than e4m3fn on gfx942, so it does not count."""
-        return self.capability >= 89 or self.vendor == "interpreter"
+        return self.capability >= 89
 
     @property
     def has_dependent_launch(self) -> bool:
@@ -37,7 +37,7 @@ class Chip:
         return 64 if self.vendor == "interpreter" else 1
 
 
-INTERPRETER = Chip("interpreter", 0, 227 << 10, 1)
+INTERPRETER = Chip("interpreter", 89, 227 << 10, 1)
 
 
 @functools.cache
@@ -59,4 +59,5 @@ def chip_of(device: torch.device) -> Chip:
     capability = 10 * gpu.major + gpu.minor
     if capability < 80:
         raise Declined(f"{gpu.name} is sm_{capability}, and the kernels need sm_80 or later")
-    return Chip("cuda", capability, gpu.shared_memory_per_block_optin, gpu.multi_processor_count)
+    shared_memory = gpu.shared_memory_per_block_optin  # type: ignore[attr-defined]
+    return Chip("cuda", capability, shared_memory, gpu.multi_processor_count)

@@ -1,0 +1,10 @@
+#!/bin/sh
+# Runs the Triton kernels in the interpreter, and compiles them for every supported chip.
+set -eu
+export OMP_NUM_THREADS=1
+TRITON_INTERPRET=1 pytest -q -m slow tests/triton_backend/test_triton_kernels.py &
+interpreted=$!
+status=0
+pytest -q -m slow tests/triton_backend/test_triton_compile.py || status=$?
+wait "$interpreted" || status=$?
+exit "$status"

@@ -1,0 +1,93 @@
+"""Compiles the back end's launches for chips that are not here."""
+
+import torch
+import triton
+from oracle import SILU
+from targets import TOP_2
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import create_function_from_signature
+
+from moe_kernels import ExpertWeights
+from moe_kernels.backend import LayerCall, LayerProblem, MatmulProblem
+from moe_kernels.triton.chip import Chip
+from moe_kernels.triton.layer import Layer
+from moe_kernels.triton.matmul import Matmul
+
+CHIPS = {
+    "sm_80": Chip("cuda", 80, 163 << 10, 108),
+    "sm_89": Chip("cuda", 89, 99 << 10, 128),
+    "sm_90": Chip("cuda", 90, 227 << 10, 132),
+    "sm_100": Chip("cuda", 100, 227 << 10, 148),
+    "sm_120": Chip("cuda", 120, 99 << 10, 170),
+    "gfx942": Chip("hip", 0, 64 << 10, 304),
+}
+
+
+def compile_launch(launch, chip):
+    """What `launch.run` would compile on that chip: Triton's own binder specialises the arguments."""
+    target = (
+        GPUTarget("hip", "gfx942", 64) if chip.vendor == "hip" else GPUTarget("cuda", chip.capability, 32)
+    )
+    backend, kernel, keywords = make_backend(target), launch.kernel, launch.options(chip)
+    bind = create_function_from_signature(kernel.signature, kernel.params, backend)
+    options, *source = kernel._pack_args(backend, keywords, *bind(*launch.arguments, **keywords))
+    return triton.compile(ASTSource(kernel, *source), target=target, options=options.__dict__)
+
+
+def empty_weights(format, experts, n, k, dtype=torch.bfloat16, bias=False):
+    """Their pages are never touched, so real sizes cost no memory."""
+    fp8 = torch.float8_e4m3fn
+    biases = torch.empty(experts, n, dtype=dtype) if bias else None
+    if format == "dense":
+        return ExpertWeights.dense(torch.empty(experts, n, k, dtype=dtype), biases)
+    if format.startswith("fp8"):
+        grid = {"fp8-tensor": (), "fp8-channel": (n,), "fp8-block": (-(-n // 128), -(-k // 128))}[format]
+        return ExpertWeights.fp8(torch.empty(experts, n, k, dtype=fp8), torch.empty(experts, *grid), biases)
+    data = torch.empty(experts, n, k // 2, dtype=torch.uint8)
+    if format == "nvfp4":
+        return ExpertWeights.nvfp4(
+            data, torch.empty(experts, n, k // 16, dtype=fp8), torch.empty(experts), biases
+        )
+    return ExpertWeights.mxfp4(data, torch.empty(experts, n, k // 32, dtype=torch.uint8), biases)
+
+
+def layer_launches(
+    chip,
+    format,
+    tokens,
+    *,
+    experts=16,
+    hidden=2048,
+    intermediate=768,
+    routing=TOP_2,
+    activation=SILU,
+    dtype=torch.bfloat16,
+    precision="fp8",
+    bias=False,
+    batch_invariant=False,
+):
+    w13 = empty_weights(format, experts, 2 * intermediate, hidden, dtype, bias)
+    w2 = empty_weights(format, experts, hidden, intermediate, dtype, bias)
+    x, logits = torch.empty(tokens, hidden, dtype=dtype), torch.empty(tokens, experts)
+    problem = LayerProblem(
+        x.device,
+        dtype,
+        w13.spec(),
+        w2.spec(),
+        activation,
+        routing.top_k,
+        routing.spec(experts),
+        routing.weight_input,
+        precision,
+        batch_invariant,
+    )
+    return list(Layer(problem, chip).launches(LayerCall(x, w13, w2, x, logits, routing.bias)))
+
+
+def matmul_launches(chip, weights, rows, activation, dtype=torch.bfloat16, out_dtype=None):
+    groups, n, k = weights.shape
+    a, ends = torch.empty(rows, k, dtype=dtype), torch.empty(groups, dtype=torch.int32)
+    out = torch.empty(rows, n // (1 + activation.gated), dtype=out_dtype or dtype)
+    problem = MatmulProblem(a.device, dtype, out.dtype, weights.spec(), activation)
+    return list(Matmul(problem, chip).launches(a, weights, ends, out))

@@ -1,0 +1,99 @@
+"""The kernels compile for every supported chip, and on Hopper to the instructions that make them fast."""
+
+import dataclasses
+import re
+import subprocess
+
+import pytest
+import torch
+import triton
+from offline import CHIPS, compile_launch, empty_weights, layer_launches, matmul_launches
+
+from moe_kernels import Activation, ExpertWeights, Routing
+from moe_kernels.activation import ACTIVATIONS, IDENTITY
+from moe_kernels.triton.chip import INTERPRETED
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(INTERPRETED, reason="the interpreter compiles nothing")]
+
+H100 = CHIPS["sm_90"]
+GROUPED = Routing(2, scoring="sigmoid", groups=4, top_groups=2, bias=torch.zeros(16), weight_input=True)
+GPT_OSS = {"hidden": 2880, "intermediate": 2880, "activation": Activation("swiglu_oai"), "bias": True}
+LAYERS = {
+    "bf16-decode": ("dense", 1, {}),
+    "bf16-prefill": ("dense", 4096, {}),
+    "fp8-block-prefill": ("fp8-block", 4096, {"routing": GROUPED}),
+    "fp8-channel-decode": ("fp8-channel", 8, {}),
+    "fp8-tensor-prefill": ("fp8-tensor", 4096, {}),
+    "nvfp4-decode": ("nvfp4", 8, {}),
+    "mxfp4-prefill": ("mxfp4", 4096, GPT_OSS),
+    "mxfp4-fp16": ("mxfp4", 256, {"dtype": torch.float16}),
+}
+every_chip = pytest.mark.parametrize("chip", CHIPS.values(), ids=CHIPS)
+
+
+def compile_all(launches, chip):
+    """Returns the GEMMs."""
+    kernels = [compile_launch(launch, chip) for launch in launches]
+    for kernel in kernels:
+        assert kernel.metadata.shared <= chip.shared_memory, kernel.name
+        assert (getattr(kernel.metadata, "tmem_size", None) or 0) <= 512
+    gemms = [kernel for kernel in kernels if "gemm" in kernel.name]
+    assert gemms
+    return gemms
+
+
+def compile_layer(name, chip):
+    format, tokens, options = LAYERS[name]
+    return compile_all(layer_launches(chip, format, tokens, **options), chip)
+
+
+@every_chip
+@pytest.mark.parametrize("name", LAYERS)
+def test_layers_fit(name, chip):
+    for gemm in compile_layer(name, chip):
+        assembly = gemm.asm["amdgcn" if chip.vendor == "hip" else "ptx"]
+        assert re.search(r"mma|mfma", assembly)
+        if name.startswith("fp8"):
+            assert ("f8E4M3FN" in gemm.asm["ttir"]) == chip.has_fp8
+
+
+@every_chip
+def test_grouped_mm_fits_with_transposed_weights_and_a_float32_result(chip):
+    weights = ExpertWeights.dense(torch.empty(4, 1024, 512, dtype=torch.bfloat16).mT)
+    compile_all(matmul_launches(chip, weights, 4096, IDENTITY, out_dtype=torch.float32), chip)
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_hopper_gets_pipelined_wgmma_without_spills(name, tmp_path):
+    for gemm in compile_layer(name, H100):
+        assert "wgmma.mma_async" in gemm.asm["ptx"]
+        assert re.search(r"cp\.async\.cg\.shared\.global.*0x10", gemm.asm["ptx"])
+        assert re.search(r"st\.global\.v[24]", gemm.asm["ptx"])
+        (tmp_path / "gemm.ptx").write_text(gemm.asm["ptx"])
+        command = [triton.knobs.nvidia.ptxas.path, "-v", "-arch=sm_90a", "gemm.ptx"]
+        report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
+        assert " 0 bytes spill stores" in report and "serialized" not in report
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_every_activation_compiles(name):
+    weights = dataclasses.replace(empty_weights("dense", 2, 64, 32), interleaved=True)
+    compile_all(matmul_launches(H100, weights, 4, Activation(name, limit=3)), H100)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("block", [(1, 32), (24, 40), (7, 1)], ids=str)
+def test_odd_fp8_blocks_and_strides_compile(block, dtype):
+    data = torch.empty(2, 200, 101, dtype=torch.float8_e4m3fn)[:, ::2, 1:].mT
+    weights = ExpertWeights.fp8(data, torch.empty(2, -(-100 // block[0]), -(-100 // block[1])), block=block)
+    compile_all(matmul_launches(H100, weights, 40, IDENTITY, dtype), H100)
+
+
+def test_token_counts_that_share_tiles_share_all_kernels():
+    """Triton would otherwise specialise on counts that are 1 or a multiple of 16."""
+
+    def hashes(tokens):
+        launches = layer_launches(H100, "fp8-block", tokens, batch_invariant=True)
+        return {compile_launch(launch, H100).hash for launch in launches}
+
+    assert hashes(2) == hashes(16) == hashes(17) == hashes(255)

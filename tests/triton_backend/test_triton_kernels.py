@@ -1,0 +1,207 @@
+"""What is particular to the Triton back end, in the interpreter and on a GPU."""
+
+import dataclasses
+
+import oracle
+import pytest
+import torch
+from targets import Target
+
+from moe_kernels import Activation, ExpertWeights, Routing, fused_moe, grouped_mm
+from moe_kernels.activation import ACTIVATIONS, IDENTITY
+from moe_kernels.backend import Declined, MatmulProblem
+from moe_kernels.formats import fragments
+from moe_kernels.triton.chip import INTERPRETED, chip_of
+from moe_kernels.triton.matmul import Matmul
+from moe_kernels.triton.plan import sort_pairs, table_entries
+from moe_kernels.triton.quantize import quantize
+
+E4M3 = torch.float8_e4m3fn
+INTERPRETER = pytest.param(
+    Target("triton", "cpu"),
+    marks=[pytest.mark.slow, pytest.mark.skipif(not INTERPRETED, reason="needs TRITON_INTERPRET=1")],
+)
+GPU = Target("triton", "cuda")
+
+
+@pytest.fixture(params=[INTERPRETER, pytest.param(GPU, marks=pytest.mark.gpu)], ids=str)
+def on(request):
+    return request.param
+
+
+def chip(on):
+    return chip_of(torch.device(on.device))
+
+
+def check_matmul(on, weights, sizes, activation=IDENTITY, dtype=torch.bfloat16, **other_chip):
+    """Groups of these sizes, then three rows of no group. A float32 result shows any inexact decode."""
+    ends = on.tensor(sizes).cumsum(0).int()
+    a = on.randn(sum(sizes) + 3, weights.shape[2], dtype=dtype, seed=7)
+    out = a.new_full((len(a), weights.shape[1] // (1 + activation.gated)), torch.nan, dtype=torch.float32)
+    problem = MatmulProblem(a.device, dtype, torch.float32, weights.spec(), activation)
+    Matmul(problem, dataclasses.replace(chip(on), **other_chip))(a, weights, ends, out)
+    products = [oracle.project(weights, group, rows) for group, rows in enumerate(a[:-3].split(sizes))]
+    assert (
+        oracle.error(out[:-3], oracle.activate(activation, torch.cat(products), weights.interleaved)) < 1e-4
+    )
+    assert (out[-3:] == 0).all()
+
+
+@pytest.mark.parametrize("format", ["dense", "fp8-channel", "fp8-block", "nvfp4", "mxfp4"])
+def test_every_token_tile_with_ragged_edges(on, format):
+    case = on.case(format, (4, 288, 160), bias=True)
+    for tokens in (1, 9, 33, 70, 300):
+        case.check(*case.inputs(tokens))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", ["dense", "fp8-channel", "fp8-block", "nvfp4", "mxfp4"])
+def test_the_tiles_of_large_layers(format):
+    case = GPU.case(format, (64, 2048, 1280), routing=Routing(4))
+    for tokens in (1, 64, 256, 640, 3000):
+        x, logits = case.inputs(tokens)
+        assert torch.equal(case.check(x, logits), case.run(x, logits))
+
+
+def test_the_widest_tile(on):
+    weights = oracle.random_weights("dense", 2, 400, 600, device=on.device, bias=True)
+    check_matmul(on, weights, [150, 60], oracle.SILU, capability=80)
+
+
+@pytest.mark.parametrize("format", ["fp8-channel", "fp8-block", "nvfp4"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_chip_without_fp8_widens_it(on, format, dtype):
+    weights = oracle.random_weights(format, 2, 72, 160, device=on.device)
+    check_matmul(on, weights, [5, 9], dtype=dtype, capability=80)
+
+
+@pytest.mark.parametrize("capability", [80, 89])
+def test_every_fp8_code_is_widened_exactly(on, capability):
+    codes = torch.arange(256, device=on.device).to(torch.uint8).view(E4M3)
+    weights = ExpertWeights.fp8(codes.view(1, 256, 1), on.tensor([1.0]))
+    a, out = on.tensor([[1.0]], torch.bfloat16), on.randn(1, 256)
+    problem = MatmulProblem(a.device, a.dtype, out.dtype, weights.spec(), IDENTITY)
+    pretended = dataclasses.replace(chip(on), capability=min(capability, chip(on).capability))
+    Matmul(problem, pretended)(a, weights, on.tensor([1], torch.int32), out)
+    torch.testing.assert_close(out[0], codes.float(), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(("format", "byte"), [("nvfp4", 0x7F), ("mxfp4", 0xFF)])
+def test_a_nan_block_scale_spoils_its_row_alone(on, format, byte):
+    weights = oracle.random_weights(format, 1, 8, 64, device=on.device)
+    weights.scale.view(torch.uint8)[0, 3, 1] = byte
+    out = grouped_mm(on.randn(1, 2, 64, dtype=torch.bfloat16), weights, backend="triton")
+    assert out[0].isnan().tolist() == [[row == 3 for row in range(8)]] * 2
+
+
+def test_negative_nvfp4_scales(on):
+    weights = oracle.random_weights("nvfp4", 2, 72, 160, device=on.device)
+    weights.scale.view(torch.uint8)[:, ::3] |= 0x80
+    check_matmul(on, weights, [5, 9])
+
+
+def test_fp16_tokens_under_mxfp4_scales_beyond_fp16(on):
+    weights = oracle.random_weights("mxfp4", 2, 72, 160, device=on.device)
+    weights.scale.sub_(60)
+    check_matmul(on, weights, [5, 9], dtype=torch.float16)
+
+
+@pytest.mark.parametrize("block", [(1, 32), (24, 40), (7, 3), (512, 512)], ids=str)
+def test_any_fp8_block(on, block):
+    scale = on.randn(2, -(-100 // block[0]), -(-90 // block[1]), seed=1).exp() / 10
+    weights = ExpertWeights.fp8(on.randn(2, 100, 90, dtype=E4M3), scale, block=block)
+    check_matmul(on, weights, [5, 9], oracle.SILU)
+
+
+@pytest.mark.parametrize("format", ["dense", "fp8-block", "mxfp4"])
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize("layout", ["transposed", "scattered"])
+def test_any_strides(on, format, interleaved, layout):
+    weights = oracle.random_weights(format, 2, 80, 96, device=on.device, bias=True, interleaved=interleaved)
+    data = weights.data.mT.contiguous().mT
+    if layout == "scattered":  # and off every alignment
+        data = data.new_empty(2, 161, 3 * data.shape[2])[:, 1::2, 1::3].copy_(data)
+    check_matmul(on, dataclasses.replace(weights, data=data), [20, 3], oracle.SILU)
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_every_activation(on, name):
+    weights = oracle.random_weights("dense", 1, 24, 32, device=on.device, bias=True)
+    check_matmul(on, weights, [6], Activation(name, limit=1.5))
+
+
+def test_more_groups_than_one_load_of_their_ends(on):
+    sizes = [0] * 520
+    sizes[3], sizes[511], sizes[519] = 2, 18, 1
+    check_matmul(on, oracle.random_weights("dense", 520, 8, 16, device=on.device), sizes)
+
+
+@pytest.mark.parametrize(
+    ("pairs", "experts", "height"), [(5, 9, 16), (300, 3, 16), (9000, 2, 16), (4100, 7, 128)]
+)
+def test_the_table_covers_each_live_pair_once(on, pairs, experts, height):
+    ids = (on.randn(pairs).abs() * experts / 2).int().clamp(max=experts)
+    order = torch.full_like(ids, -1)
+    table = ids.new_full((table_entries(pairs, experts, height) + 1, 3), 12345678)
+    sort_pairs(ids, order, table, experts, height).run(chip(on))
+    *entries, margin = table.tolist()
+    ids, order = ids.tolist(), order.tolist()
+    covered = [
+        (pair, expert) for expert, first, rows in entries for pair in order[first : first + max(rows, 0)]
+    ]
+    assert sorted(covered) == [(pair, expert) for pair, expert in enumerate(ids) if expert < experts]
+    assert max(rows for *_, rows in entries) <= height and margin == [12345678] * 3
+
+
+@pytest.mark.parametrize("width", [100, 9000])
+def test_rounding_to_fp8_in_place(on, width):
+    if not chip(on).has_fp8:
+        pytest.skip("this GPU has no fp8")
+    rows = (on.randn(5, width) * (4 * on.randn(5, width, seed=1)).exp()).bfloat16()
+    rows[:, -1] = 448 * 2**20  # a scale of a power of two divides exactly
+    want, scales = (rows.float() / 2**20).to(E4M3), on.randn(5)
+    assert rows.abs().max() == 448 * 2**20
+    quantize(rows, None, rows.view(E4M3), scales, chip(on)).run(chip(on))
+    torch.testing.assert_close(scales, torch.full_like(scales, 2**20), rtol=1e-6, atol=0)
+    assert oracle.error(rows.view(E4M3)[:, : width - 1].float(), want[:, :-1].double()) < 0.02
+
+
+def test_float32_rows_outgrow_the_workspace_and_run_in_halves(on):
+    case = on.case("dense", (2, 1024, 8), dtype=torch.float32, routing=Routing(2))
+    x, logits = case.inputs(1101)
+    assert oracle.error(case.run(x, logits), case.expected(x, logits)) < 1e-5
+
+
+def test_groups_that_are_no_power_of_two(on):
+    routing = Routing(4, scoring="sigmoid", groups=3, top_groups=2, bias=0.3 * on.randn(15), scale=2.5)
+    case = on.case("dense", (15, 32, 16), routing=routing)
+    case.check(*case.inputs(40))
+
+
+def test_repacked_weights_are_declined_with_the_cure(on):
+    w13, w2 = (fragments.pack(weights) for weights in oracle.random_experts("nvfp4", device=on.device))
+    with pytest.raises(Declined, match=r"prepare\(backend='triton'\)"):
+        fused_moe(
+            on.randn(1, 128, dtype=torch.bfloat16), on.randn(1, 8), w13, w2, Routing(2), backend="triton"
+        )
+
+
+@pytest.mark.skipif(INTERPRETED, reason="the interpreter serves the CPU")
+def test_the_cpu_is_declined_with_the_cure():
+    with pytest.raises(Declined, match="TRITON_INTERPRET=1"):
+        Target("triton", "cpu").case()
+
+
+@pytest.mark.gpu
+def test_a_graph_may_be_the_first_to_need_a_tile():
+    case = GPU.case("fp8-block", (5, 384, 128))  # a shape of its own, so that nothing is loaded yet
+    case.check(*case.inputs(1))
+    x, logits = case.inputs(200)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = case.layer(x, logits)
+    for seed in range(1, 4):
+        for static, new in zip((x, logits), case.inputs(200, seed), strict=True):
+            static.copy_(new)
+        graph.replay()
+        assert torch.equal(out, case.check(x, logits))
