@@ -1,0 +1,92 @@
+"""Facts about this installation. Where something is missing, its entry says why under "problem"."""
+
+import ctypes
+import os
+import platform
+from collections.abc import Callable
+from importlib import metadata
+from typing import Any
+
+import torch
+
+from ..backend import Declined
+from ..cutlass import cache, toolchain
+from ..version import __version__
+
+FRAMEWORKS = ("vllm", "sglang", "transformers", "jax")
+_SETTINGS = ("MOE_KERNELS_", "TRITON_INTERPRET", "CUDA_HOME", "CUDA_VISIBLE_DEVICES")
+
+
+def _installed(name: str) -> str | None:
+    try:
+        return metadata.version(name)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _driver() -> str | None:
+    """The newest CUDA that NVIDIA's driver runs."""
+    version = ctypes.c_int()
+    try:
+        failed = ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    except OSError:
+        return None
+    return None if failed else f"{version.value // 1000}.{version.value % 1000 // 10}"
+
+
+def _gpu(index: int) -> dict[str, Any]:
+    gpu = torch.cuda.get_device_properties(index)
+    return {
+        "device": f"cuda:{index}",
+        "name": gpu.name,
+        "architecture": gpu.gcnArchName if torch.version.hip else f"sm_{gpu.major}{gpu.minor}",
+        "processors": gpu.multi_processor_count,
+        "memory_bytes": gpu.total_memory,
+    }
+
+
+def _nvcc() -> dict[str, Any]:
+    nvcc = toolchain.find_nvcc()
+    return {"version": toolchain.dotted(nvcc.version), "path": str(nvcc.path)}
+
+
+def _cutlass() -> dict[str, Any]:
+    cutlass = toolchain.find_cutlass()
+    return {"version": toolchain.dotted(cutlass.version), "path": str(cutlass.include)}
+
+
+def _cache() -> dict[str, Any]:
+    folder = cache.folder()
+    libraries = list(folder.glob("*.so"))
+    return {
+        "path": str(folder),
+        "libraries": len(libraries),
+        "damaged": sum(not cache.is_whole(library) for library in libraries),
+        "bytes": sum(library.stat().st_size for library in libraries),
+    }
+
+
+def _or_problem(find: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    try:
+        return find()
+    except (Declined, OSError) as reason:
+        return {"problem": str(reason)}
+
+
+def facts() -> dict[str, Any]:
+    return {
+        "versions": {
+            "moe_kernels": __version__,
+            "python": platform.python_version(),
+            "torch": str(torch.__version__),
+            "triton": _installed("triton"),
+        },
+        "runtime": torch.version.hip or torch.version.cuda,
+        "driver": _driver(),
+        "gpus": [_gpu(index) for index in range(torch.cuda.device_count() * torch.cuda.is_available())],
+        "nvcc": _or_problem(_nvcc),
+        "cutlass": _or_problem(_cutlass),
+        "cache": _or_problem(_cache),
+        "frameworks": {name: _installed(name) for name in FRAMEWORKS},
+        "settings": {name: value for name, value in sorted(os.environ.items()) if name.startswith(_SETTINGS)},
+    }

@@ -1,0 +1,92 @@
+"""Checks a back end against the float32 reference in a child process, where a fault or hang harms nothing."""
+
+import dataclasses
+import json
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from .. import measure
+from ..backend import Declined
+from ..layer import FusedMoE
+from ..routing import Routing
+
+_TOKENS = (3, 200)  # few and many tokens take different kernels
+_PREFIX = "moe-kernels check: "  # libraries print to the same stream
+# The child imports what the parent does, whatever lies in the working directory.
+_CHILD = f"import os, sys; sys.path[:] = sys.argv[1].split(os.pathsep); import {__name__} as m; m.serve()"
+
+
+@dataclass(frozen=True)
+class Check:
+    backend: str
+    format: str
+    status: str  # ok, wrong, failed or declined
+    error: float | None = None  # relative, in the L2 norm; None if there is no finite result
+    detail: str = ""
+
+
+def _check(backend: str, format: str, device: torch.device) -> Check:
+    """The reference runs on the CPU, so that a faulty GPU cannot agree with itself."""
+    reference = measure.random_layer(format, 8, 256, 128, Routing(2), device="cpu", backend="torch")
+    w13, w2 = (weights.map(lambda tensor: tensor.to(device)) for weights in (reference.w13, reference.w2))
+    layer = FusedMoE(w13, w2, reference.routing, backend=backend)
+    errors = []
+    for tokens in _TOKENS:
+        [(x, logits)] = measure.random_inputs(reference, tokens, count=1)
+        got = layer(x.to(device), logits.to(device)).cpu()
+        if not got.isfinite().all():
+            return Check(backend, format, "wrong", detail=f"NaN or infinity at {tokens} tokens")
+        errors.append(measure.relative_error(got, measure.float32_moe(reference, x, logits)))
+    error, bound = max(errors), 0.06 if format.startswith("fp8") else 0.01
+    if error > bound:
+        return Check(backend, format, "wrong", error, f"the bound is {bound:.0%}")
+    return Check(backend, format, "ok", error)
+
+
+def serve() -> None:
+    """The child's work. It stops after a failure, which may have left the device unusable."""
+    backend, device, *formats = sys.argv[2:]
+    for format in formats:
+        try:
+            check = _check(backend, format, torch.device(device))
+        except Declined as reason:
+            check = Check(backend, format, "declined", detail=str(reason).split("serve this: ", 1)[-1])
+        except Exception as error:
+            check = Check(
+                backend, format, "failed", detail=" ".join(f"{type(error).__name__}: {error}".split())
+            )
+        print(f"\n{_PREFIX}{json.dumps(dataclasses.asdict(check))}", flush=True)
+        if check.status == "failed":
+            return
+
+
+def _run_child(arguments: Sequence[str], timeout: float) -> tuple[str, str]:
+    """Returns what it printed, and how it ended."""
+    command = [sys.executable, "-c", _CHILD, os.pathsep.join(sys.path), *arguments]
+    try:
+        child = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=timeout)
+    except subprocess.TimeoutExpired as expired:
+        return (expired.stdout or b"").decode(errors="replace"), f"no result within {timeout:g} s"
+    code = child.returncode
+    ending = f"exit status {code}" if code >= 0 else signal.strsignal(-code)
+    last_words = child.stderr.decode(errors="replace").strip().splitlines()[-1:]
+    return child.stdout.decode(errors="replace"), ": ".join([f"the process ended ({ending})", *last_words])
+
+
+def run_checks(backend: str, formats: Sequence[str], device: torch.device, timeout: float) -> list[Check]:
+    """One child takes the formats in turn; if it dies on one, another takes the rest."""
+    checks: list[Check] = []
+    while len(checks) < len(formats):
+        output, ending = _run_child([backend, str(device), *formats[len(checks) :]], timeout)
+        lines = [line.removeprefix(_PREFIX) for line in output.splitlines() if line.startswith(_PREFIX)]
+        reported = [Check(**json.loads(line)) for line in lines]
+        checks += reported
+        if len(checks) < len(formats) and not (reported and reported[-1].status == "failed"):
+            checks.append(Check(backend, formats[len(checks)], "failed", detail=ending))
+    return checks
