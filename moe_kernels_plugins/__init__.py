@@ -7,7 +7,7 @@ import os
 from typing import Any
 
 SGLANG_BACKEND = "moe_kernels"
-_SGLANG_ROLES_WITHOUT_A_MODEL = ("launcher", "tokenizer", "detokenizer", "dp_controller")
+_SGLANG_ROLES_WITHOUT_A_MODEL = ("tokenizer", "detokenizer", "dp_controller", "encoder")
 _SWITCH = {"": False, "0": False, "false": False, "1": True, "true": True}
 
 

@@ -1,0 +1,129 @@
+"""One projection's weights, kept in the parameters of a framework's layer.
+
+Both frameworks call them `w13_*` and `w2_*`, with the checkpoint's own suffixes. The framework stays their
+owner: it offloads them, moves single experts between ranks and loads new values into them. So they are
+looked up on every call, and a repacked projection takes their place instead of lying beside them.
+"""
+
+import dataclasses
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from ...formats import as_checkpoint
+from ...formats.stored import CHECKPOINT
+from ...weights import ExpertWeights
+
+# Static activation scales are not read: each token's own scale is at least as exact.
+_SUFFIXES = {
+    "data": ("weight_packed", "weight"),
+    "scale": ("weight_scale_inv", "weight_scale"),  # both multiply
+    "global_scale": ("weight_scale_2", "weight_global_scale"),
+    "bias": ("bias", "weight_bias"),
+}
+_DIVIDING_SUFFIX = "weight_global_scale"
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """What a projection's tensors do not say about themselves."""
+
+    format: str  # dense, fp8, nvfp4 or mxfp4
+    block: tuple[int, int] | None = None
+    interleaved: bool = False
+
+
+def _view(storage: torch.UntypedStorage, start: int, shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, start // dtype.itemsize, shape)
+
+
+class Projection:
+    def __init__(self, layer: nn.Module, prefix: str, encoding: Encoding) -> None:
+        self._prefix, self._encoding = prefix, encoding
+        self._loaded: dict[str, str] = {}  # the parameter that the loader fills, for each field
+        for field, suffixes in _SUFFIXES.items():
+            names = (f"{prefix}_{suffix}" for suffix in suffixes)
+            if name := next((name for name in names if getattr(layer, name, None) is not None), None):
+                self._loaded[field] = name
+        self._live: dict[str, str] = {}  # the parameter that the kernels read
+        self._outline: ExpertWeights | None = None  # the stored weights, on the meta device
+
+    @property
+    def layout(self) -> str | None:
+        return None if self._outline is None else self._outline.layout
+
+    def is_repacked(self, layer: nn.Module) -> bool:
+        if self._outline is None or self._outline.layout == CHECKPOINT:
+            return False
+        return bool(getattr(layer, self._loaded["data"]).shape == self._outline.data.shape)
+
+    def read(self, layer: nn.Module) -> ExpertWeights:
+        """What the loader has left."""
+        tensors = {field: getattr(layer, name).data for field, name in self._loaded.items()}
+        if self._loaded.get("global_scale", "").endswith(_DIVIDING_SUFFIX):
+            tensors["global_scale"] = 1 / tensors["global_scale"]
+        options = {} if self._encoding.block is None else {"block": self._encoding.block}
+        build = getattr(ExpertWeights, self._encoding.format)
+        return build(**tensors, **options, interleaved=self._encoding.interleaved)
+
+    def store(self, layer: nn.Module, weights: ExpertWeights) -> None:
+        """Storing again keeps every address, so captured graphs stay valid."""
+        for field, tensor in weights.tensors().items():
+            name = self._loaded.get(field)
+            if name is None or getattr(layer, name).data_ptr() != tensor.data_ptr():
+                if name is None or field not in ("data", "scale") or weights.layout == CHECKPOINT:
+                    name = f"{self._prefix}_prepared_{field}"
+                _overwrite(layer, name, tensor)
+            self._live[field] = name
+        if weights.scale is None and "scale" in self._loaded:
+            self._fold_scale(layer, weights)
+        self._outline = weights.map(lambda tensor: tensor.to("meta"))
+
+    def _fold_scale(self, layer: nn.Module, weights: ExpertWeights) -> None:
+        """This layout keeps the scales among the codes, so their parameter becomes empty.
+
+        It points into the same memory, at the place where the checkpoint's codes would end. A reload
+        can then view both parameters in their loaded shapes without allocating.
+        """
+        experts, n, k = weights.shape
+        data, scale = (getattr(layer, self._loaded[field]) for field in ("data", "scale"))
+        scale.data = _view(data.untyped_storage(), experts * n * k // 2, torch.Size([0]), scale.dtype)
+
+    def fetch(self, layer: nn.Module) -> ExpertWeights:
+        """What `store` was given, wherever the framework has it now."""
+        if self._outline is None:
+            raise RuntimeError("this MoE layer was called before its weights were loaded and processed")
+        tensors = {}
+        for field, name in self._live.items():
+            tensor, like = getattr(layer, name).data, getattr(self._outline, field)
+            if tensor.shape != like.shape or tensor.dtype != like.dtype:
+                if tensor.nbytes != like.nbytes:
+                    raise RuntimeError(f"{name} is being reloaded: finish the update before the next call")
+                tensor = tensor.view(like.dtype).view(like.shape)
+            tensors[field] = tensor
+        return dataclasses.replace(self._outline, **tensors)
+
+    def restore(self, layer: nn.Module) -> None:
+        """Undoes a repacking in place, values included, since an update need not bring every tensor."""
+        if not self.is_repacked(layer):
+            return
+        checkpoint = as_checkpoint(self.fetch(layer))
+        for field in ("data", "scale"):
+            parameter, values = getattr(layer, self._loaded[field]), getattr(checkpoint, field)
+            start = parameter.storage_offset() * parameter.element_size()
+            storage = parameter.untyped_storage()
+            if start + values.nbytes <= storage.nbytes():  # unless offloading has moved it
+                values = _view(storage, start, values.shape, values.dtype).copy_(values)
+            parameter.data = values
+
+
+def _overwrite(layer: nn.Module, name: str, tensor: torch.Tensor) -> None:
+    """Keeps the parameter object, which carries the loader, and its memory if that has the right size."""
+    parameter = getattr(layer, name, None)
+    if parameter is None:
+        layer.register_parameter(name, nn.Parameter(tensor, requires_grad=False))
+    elif parameter.untyped_storage().nbytes() == tensor.nbytes and parameter.device == tensor.device:
+        parameter.data = _view(parameter.untyped_storage(), 0, tensor.shape, tensor.dtype).copy_(tensor)
+    else:
+        parameter.data = tensor

@@ -1,0 +1,40 @@
+"""What happens to a layer that we cannot serve, and how the user learns of it."""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from moe_kernels_plugins import switch
+
+if TYPE_CHECKING:
+    from .experts import ServedExperts
+
+
+class Unserved(RuntimeError):
+    """A layer must stay on the framework's kernel. The message names what it has that we lack."""
+
+
+def strict() -> bool:
+    return switch("MOE_KERNELS_STRICT")
+
+
+def leave(what: str, reason: str) -> str:
+    """Returns the reason for leaving something to the framework, unless that is forbidden."""
+    if strict():
+        raise Unserved(f"moe_kernels cannot serve {what}, and MOE_KERNELS_STRICT is set: {reason}") from None
+    return reason
+
+
+def summary(framework: str, layers: Sequence["ServedExperts | str"]) -> str:
+    """One line for a model. A string is the reason why a layer stays with the framework."""
+    ours = Counter(layer.describe() for layer in layers if not isinstance(layer, str))
+    theirs = Counter(f"left to {framework} ({layer})" for layer in layers if isinstance(layer, str))
+    groups = ", ".join(f"{count} {fate}" for fate, count in (*ours.items(), *theirs.items()))
+    line = f"moe_kernels serves {ours.total()} of {len(layers)} MoE layers" + (groups and f": {groups}")
+    return " ".join(line.split())
+
+
+def report(logger: logging.Logger, framework: str, layers: Sequence["ServedExperts | str"]) -> None:
+    best = all(not isinstance(layer, str) and layer.backend == "cutlass" for layer in layers)
+    logger.log(logging.INFO if best else logging.WARNING, "%s", summary(framework, layers))

@@ -1,0 +1,118 @@
+"""What we replace in a layer's quantisation method. Creating and loading the weights stay vLLM's."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from vllm import envs
+from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.fused_moe.config import FusedMoEQuantConfig
+from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
+from vllm.model_executor.layers.fused_moe.oracle.base import make_moe_kernel
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padding_mask
+from vllm.v1.worker.workspace import current_workspace_manager, is_workspace_manager_initialized
+
+from ...routing import Routing
+from ..serving.experts import ServedExperts
+from . import translate
+from .modular import MoeKernelsExperts
+
+OVERRIDES = ("process_weights_after_loading", "is_monolithic", "apply", "apply_monolithic", "supports_eplb")
+_NEVER_PADDED = 2  # tokens: vLLM captures graphs for 1 and 2
+
+
+class Method(FusedMoEMethodBase):
+    """Routes and computes in one call ("monolithic") where that is safe, else behind vLLM's router."""
+
+    supports_pre_processed_weights = False
+    accepts_quantized_input = False
+    supports_eplb = True
+    _routing: Routing | None = None
+
+    @property
+    def is_monolithic(self) -> bool:
+        return self._routing is not None
+
+    def create_weights(self, layer: RoutedExperts, *args: Any, **kwargs: Any) -> None:
+        super().create_weights(layer, *args, **kwargs)
+        if self.moe.hidden_dim != self.moe.hidden_dim_unpadded:  # for a dispatcher; no loader writes there
+            for name, parameter in layer.named_parameters(recurse=False):
+                if name.startswith(("w13_", "w2_")) and parameter.dim() == 3:
+                    parameter.data.zero_()
+        self.experts_cls = MoeKernelsExperts
+        self._config = get_current_vllm_config()
+        self.served = ServedExperts(
+            layer,
+            *translate.encodings(self),
+            name=layer.layer_name,
+            dtype=self.moe.in_dtype,
+            activation=translate.activation(self.moe),
+            weight_input=layer.apply_router_weight_on_input,
+            batch_invariant=envs.VLLM_BATCH_INVARIANT,
+        )
+
+    def get_fused_moe_quant_config(self, layer: RoutedExperts) -> FusedMoEQuantConfig:
+        """Empty, so that no dispatcher quantises the tokens."""
+        return FusedMoEQuantConfig.make()
+
+    def process_weights_after_loading(self, layer: RoutedExperts) -> None:
+        first = not self.served.backend
+        runner = self._config.compilation_config.static_forward_context[layer.layer_name]
+        routing = translate.routing(layer, runner.router, self._config)
+        self.served.prepare(layer, translate.slots(layer), routing, self.moe.num_experts)
+        self._routing = routing and dataclasses.replace(routing, bias=None)
+        if first and routing is None:
+            self.moe_quant_config = self.get_fused_moe_quant_config(layer)
+            self.moe_kernel = make_moe_kernel(
+                self.moe_quant_config,
+                self.moe,
+                MoeKernelsExperts,
+                layer._expert_routing_tables(),
+                experts_kwargs={"layer": layer, "served": self.served},
+            )
+
+    def apply_monolithic(
+        self,
+        layer: RoutedExperts,
+        x: torch.Tensor,
+        router_logits: torch.Tensor,
+        input_ids: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        routing, tokens, workspace = self._routing, len(x), None
+        assert routing is not None
+        if layer.e_score_correction_bias is not None:
+            routing = dataclasses.replace(routing, bias=layer.e_score_correction_bias)
+        if tokens > _NEVER_PADDED and (is_padding := get_moe_padding_mask(tokens)) is not None:
+            # Rows that only fill a graph follow the first token, so no expert is read for their sake.
+            router_logits = torch.where(is_padding[:, None], router_logits[:1], router_logits)
+        if is_workspace_manager_initialized():
+            size = self.served.workspace_bytes(layer, tokens, routing.top_k)
+            (workspace,) = current_workspace_manager().get_simultaneous(((size,), torch.uint8))
+        return self.served.moe(
+            layer, x, router_logits, routing, expert_map=layer.expert_map, workspace=workspace
+        )
+
+    def apply(
+        self,
+        layer: RoutedExperts,
+        x: torch.Tensor,
+        topk_weights: torch.Tensor,
+        topk_ids: torch.Tensor,
+        shared_experts: object,
+        shared_experts_input: torch.Tensor | None,
+    ) -> torch.Tensor:
+        w13, w2 = self.served.weights(layer)
+        return self.moe_kernel.apply(
+            x,
+            w13.data,
+            w2.data,
+            topk_weights,
+            topk_ids,
+            activation=layer.activation,
+            global_num_experts=layer.global_num_experts,
+            expert_map=layer.expert_map,
+            apply_router_weight_on_input=layer.apply_router_weight_on_input,
+            shared_experts=shared_experts,
+            shared_experts_input=shared_experts_input,
+        )

@@ -1,0 +1,150 @@
+"""vLLM's description of a layer in our terms. Whatever has no translation raises `Unserved`."""
+
+from vllm import envs
+from vllm.config import VllmConfig
+from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
+from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
+from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEActivationFormat
+from vllm.model_executor.layers.fused_moe.oracle.fp8 import pad_tp_shard_to_weight_blocks
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.model_executor.layers.fused_moe.router.fused_moe_router import FusedMoERouter
+from vllm.platforms import current_platform
+
+from ...activation import Activation
+from ...formats import nvfp4
+from ...routing import Routing
+from ..serving.experts import check_limits
+from ..serving.parameters import Encoding
+from ..serving.policy import Unserved
+
+# Exact names, here and below: a subclass may mean something else by the same tensors.
+_LAYERS = ("RoutedExperts", "GptOssRoutedExperts")
+_ROUTERS = ("FusedTopKRouter", "FusedTopKBiasRouter", "GroupedTopKRouter", "CPURouter")
+_FORMATS = {
+    "UnquantizedFusedMoEMethod": "dense",
+    "Fp8MoEMethod": "fp8",
+    "ModelOptFp8MoEMethod": "fp8",
+    "CompressedTensorsW8A8Fp8MoEMethod": "fp8",
+    "ModelOptNvFp4FusedMoE": "nvfp4",
+    "CompressedTensorsW4A4Nvfp4MoEMethod": "nvfp4",
+    "GptOssMxfp4MoEMethod": "mxfp4",
+    "Mxfp4MoEMethod": "mxfp4",
+    "CompressedTensorsW4A4Mxfp4MoEMethod": "mxfp4",
+}
+_PLAIN_ACTIVATIONS = (
+    "silu",
+    "gelu",
+    "gelu_tanh",
+    "silu_no_mul",
+    "gelu_no_mul",
+    "gelu_tanh_no_mul",
+    "relu2_no_mul",
+)
+
+
+def check_layer(layer: RoutedExperts, config: VllmConfig) -> None:
+    moe, parallel = layer.moe_config, layer.moe_config.moe_parallel_config
+    known_dispatch = not parallel.use_all2all_kernels or (
+        parallel.use_ag_rs_all2all_kernels or parallel.use_deepep_ht_kernels
+    )
+    obstacles = {
+        f"the {current_platform.device_name} platform": not (
+            current_platform.is_cuda() or current_platform.is_cpu()
+        ),
+        "LoRA": moe.is_lora_enabled,
+        f"the layer class {type(layer).__name__}": type(layer).__name__ not in _LAYERS,
+        f"the {parallel.all2all_backend} dispatcher": not known_dispatch or parallel.use_passthrough_all2all,
+        "activations batched by expert": moe.activation_format != FusedMoEActivationFormat.Standard,
+        "elastic expert parallelism": config.parallel_config.enable_elastic_ep,
+        "--monokernel": config.kernel_config.monokernel,
+        "activations rounded as in training": moe.qat_activation_key is not None,
+    }
+    for obstacle, present in obstacles.items():
+        if present:
+            raise Unserved(obstacle)
+    check_limits(moe.in_dtype, moe.num_experts, slots(layer))
+    activation(moe)
+
+
+def slots(layer: RoutedExperts) -> int:
+    """Ids per token. Shared experts may be fused in as further ones."""
+    return layer.moe_config.experts_per_token + layer.expert_map_manager.num_fused_shared_experts
+
+
+def weight_format(method: FusedMoEMethodBase) -> str:
+    name = type(method).__name__
+    if name not in _FORMATS:
+        raise Unserved(f"the weight format of {name}")
+    if _FORMATS[name] == "nvfp4":
+        if (group := getattr(method, "quant_config", method).group_size) != nvfp4.GROUP:
+            raise Unserved(f"nvfp4 in groups of {group}")
+        if envs.VLLM_STRICT_QUANT_SCHEME and not method.use_a16:
+            raise Unserved("fp4 activations, on which VLLM_STRICT_QUANT_SCHEME insists")
+    return _FORMATS[name]
+
+
+def pad_to_whole_blocks(method: FusedMoEMethodBase) -> bool:
+    """Keeps tensor parallelism from cutting through fp8 blocks. If true, the method must be built anew."""
+    block = getattr(method, "weight_block_size", None)
+    try:
+        return block is not None and pad_tp_shard_to_weight_blocks(method.moe, block)
+    except ValueError:  # vLLM cannot pad this layer, and will refine its grid of scales or say why not
+        return False
+
+
+def encodings(method: FusedMoEMethodBase) -> tuple[Encoding, Encoding]:
+    """Valid once the method has created its weights."""
+    size = getattr(method, "scale_block_size", None) or getattr(method, "weight_block_size", None)
+    format, block = weight_format(method), None if size is None else (size[0], size[1])
+    return Encoding(format, block, method.moe.activation.value == "swigluoai"), Encoding(format, block)
+
+
+def activation(moe: FusedMoEConfig) -> Activation:
+    name, limit = moe.activation.value, moe.swiglu_limit
+    alpha, beta = 1.0 if moe.swiglu_alpha is None else moe.swiglu_alpha, moe.swiglu_beta or 0.0
+    if name == "swigluoai":
+        return Activation("swiglu_oai")
+    if name == "swigluoai_uninterleave" and beta == 1 and limit:
+        return Activation("swiglu_oai", alpha=alpha, limit=limit)
+    if (alpha, beta) == (1, 0):
+        if name in ("silu", "swigluoai_uninterleave") and limit:
+            return Activation("silu", limit=limit)
+        if name in _PLAIN_ACTIVATIONS and limit is None:
+            return Activation(name.removesuffix("_no_mul"), gated=moe.activation.is_gated)
+    raise Unserved(f"the activation {name} with alpha {alpha}, beta {beta} and limit {limit}")
+
+
+def routing(layer: RoutedExperts, router: FusedMoERouter, config: VllmConfig) -> Routing | None:
+    """The router's recipe, or None if more than a choice of experts would be lost by bypassing it."""
+    moe, bias = layer.moe_config, layer.e_score_correction_bias
+    needs_router = (
+        type(router).__name__ not in _ROUTERS
+        or layer.scoring_func not in ("softmax", "sigmoid")
+        or layer.custom_routing_function is not None
+        or router.bias_vl is not None
+        or router.eplb_state is not None
+        or moe.has_hash_routing
+        or moe.require_decomposed_backend
+        or slots(layer) != moe.experts_per_token
+        or config.aux_output_config.enable_return_routed_experts
+    )
+    needs_dispatch = moe.dp_size > 1 or moe.pcp_size > 1 or moe.is_sequence_parallel
+    if needs_router or needs_dispatch:
+        return None
+    groups, top_groups = (layer.num_expert_group, layer.topk_group) if layer.use_grouped_topk else (1, 1)
+    size, rest = divmod(moe.num_experts, groups)
+    # Where vLLM's routers disagree with the recipe or with each other, theirs is the answer.
+    uneven_groups = rest or size < 2 or size * top_groups < layer.top_k or top_groups > groups
+    scale_ignored = layer.routed_scaling_factor != 1 and bias is None and not layer.use_grouped_topk
+    if uneven_groups or scale_ignored:
+        return None
+    return Routing(
+        layer.top_k,
+        scoring=layer.scoring_func,
+        renormalize=layer.renormalize,
+        groups=groups,
+        top_groups=top_groups,
+        scale=layer.routed_scaling_factor,
+        bias=bias,
+        weight_input=layer.apply_router_weight_on_input,
+    )

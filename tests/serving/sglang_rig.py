@@ -1,0 +1,142 @@
+"""Builds, loads and calls SGLang's real MoE layer as its scheduler and loader do. Skips without SGLang."""
+
+import functools
+import importlib.util
+import os
+import runpy
+import sys
+import tempfile
+from pathlib import Path
+
+import oracle
+import pytest
+import torch
+from expert_checkpoints import DEVICE, EXPERTS, HIDDEN, TOP_K, compressed_tensors_config, inputs
+
+from moe_kernels import Routing
+
+if importlib.util.find_spec("sglang") is None:
+    pytest.skip("needs SGLang: .ci/steps/sglang.sh installs it", allow_module_level=True)
+
+SITE = Path(__file__).with_name("sglang_site")
+PREFIX = "model.layers.0.mlp.experts"
+os.environ.update(
+    GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", SGLANG_HOST_IP="127.0.0.1", HF_HUB_OFFLINE="1"
+)
+if DEVICE == "cpu":
+    os.environ.update(SGLANG_USE_CPU_ENGINE="1", MOE_KERNELS_BACKEND="torch")
+
+
+@functools.cache
+def make_importable():
+    runpy.run_path(str(SITE / "sitecustomize.py"))
+    sys.path.append(str(SITE))
+
+
+@functools.cache
+def _join_groups():
+    from sglang.srt import distributed
+
+    distributed.init_distributed_environment(1, 0, f"file://{tempfile.mkdtemp()}/store", 0, "gloo")
+    distributed.initialize_model_parallel()
+
+
+def start(**arguments):
+    make_importable()
+    from sglang.srt.plugins import load_plugins
+
+    load_plugins()
+    from sglang.srt.layers.moe.utils import initialize_moe_config
+    from sglang.srt.runtime_context import SpawnRanks, publish
+    from sglang.srt.server_args import ServerArgs
+
+    arguments = {"model_path": "dummy", "device": DEVICE, "moe_runner_backend": "moe_kernels"} | arguments
+    publish(ServerArgs(**arguments), role="scheduler", ranks=SpawnRanks(world_rank=0))
+    initialize_moe_config()
+    _join_groups()
+
+
+def quant_config(kind):
+    from sglang.srt.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsConfig
+    from sglang.srt.layers.quantization.fp8 import Fp8Config
+    from sglang.srt.layers.quantization.modelopt_quant import ModelOptFp4Config, ModelOptFp8Config
+    from sglang.srt.layers.quantization.mxfp4 import Mxfp4Config
+
+    if kind.startswith("ct-"):
+        return CompressedTensorsConfig.from_config(compressed_tensors_config(kind))
+    return {
+        "fp8-tensor": lambda: Fp8Config(True, "static"),
+        "fp8-block": lambda: Fp8Config(True, weight_block_size=[128, 128]),
+        "fp8-online": lambda: Fp8Config(False),
+        "modelopt-fp8": lambda: ModelOptFp8Config(True, exclude_modules=[]),
+        "modelopt-nvfp4": lambda: ModelOptFp4Config(True, group_size=16, exclude_modules=[]),
+        "mxfp4": lambda: Mxfp4Config(is_checkpoint_mxfp4_serialized=True),
+        "gpt-oss": lambda: Mxfp4Config(is_checkpoint_mxfp4_serialized=True),
+    }.get(kind, lambda: None)()
+
+
+def build(checkpoint, kind=None, **options):
+    """`options` go to SGLang's `FusedMoE`."""
+    from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+
+    if checkpoint.fused:
+        options |= {"gemm1_alpha": 1.702, "gemm1_clamp_limit": 7.0, "with_bias": True}
+        options["use_weight_loader_fused"] = checkpoint.format == "dense"
+    with torch.device(DEVICE):
+        return FusedMoE(
+            EXPERTS,
+            HIDDEN,
+            checkpoint.intermediate,
+            layer_id=0,
+            params_dtype=torch.bfloat16,
+            quant_config=quant_config(kind or checkpoint.kind),
+            prefix=PREFIX,
+            **{"top_k": TOP_K} | options,
+        )
+
+
+def _fill_fused(layer, checkpoint):
+    """gpt-oss hands over all experts at once."""
+    for prefix, weights in zip(("w13", "w2"), checkpoint.projections.values(), strict=True):
+        for suffix, tensor in (("", weights.data), ("_scale", weights.scale), ("_bias", weights.bias)):
+            if tensor is not None:
+                parameter = getattr(layer, name := f"{prefix}_weight{suffix}")
+                expert = () if checkpoint.format == "dense" else (None,)
+                parameter.weight_loader(parameter, tensor, name, prefix, *expert)
+
+
+def _fill(layer, checkpoint):
+    up = "w3" if checkpoint.activation.gated else "w1"
+    for expert, projection, suffix, tensor in checkpoint.tensors():
+        shard = {"gate_proj": "w1", "up_proj": up, "down_proj": "w2"}[projection]
+        name = f"{'w2' if shard == 'w2' else 'w13'}_{suffix}"
+        if not hasattr(layer, name):  # as the models that have such checkpoints rename them
+            name = name.removesuffix("_packed")
+        parameter = getattr(layer, name)
+        parameter.weight_loader(parameter, tensor, name, shard, expert)
+
+
+def load(layer, checkpoint):
+    """The first load, or an update. With no checkpoint, an update of the rest of the model."""
+    from sglang.srt.model_loader.loader import DefaultModelLoader
+
+    DefaultModelLoader.restore_weights_before_loading(layer, torch.device(DEVICE))
+    if checkpoint is not None:
+        (_fill_fused if checkpoint.fused else _fill)(layer, checkpoint)
+    DefaultModelLoader.postprocess_weights(layer, torch.device(DEVICE))
+    return layer
+
+
+def routed_inputs(tokens, seed=0):
+    """(x, weights, ids), with a -1 under a weight that would show."""
+    x, logits = inputs(tokens, seed)
+    weights, ids = oracle.route(Routing(TOP_K), logits)
+    weights[1:2, 0], ids[1:2, 0] = 100, -1
+    return x, weights.float().contiguous(), ids.int().contiguous()
+
+
+@torch.no_grad()
+def call(layer, x, weights, ids):
+    from sglang.srt.layers.moe.topk import StandardTopKOutput
+
+    return layer(x, StandardTopKOutput(weights, ids, None))

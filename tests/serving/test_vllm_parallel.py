@@ -1,0 +1,36 @@
+"""vLLM's real layer in two processes, split by tensor or by expert. vLLM sums the ranks' results."""
+
+import pytest
+import vllm_rank
+from expert_checkpoints import DEVICE, EXPERTS, HIDDEN, INTERMEDIATE, KINDS
+from jobs import Job
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(DEVICE != "cpu", reason="the ranks meet over gloo")]
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    with (
+        Job("vllm_rank.py", folder / "0", 0, folder) as one,
+        Job("vllm_rank.py", folder / "1", 1, folder) as two,
+    ):
+        return one.wait()[0], two.wait()[0]
+
+
+@pytest.mark.parametrize("fused", [True, False])
+@pytest.mark.parametrize("split", ["tp", "ep"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_rank_gets_the_whole_result(ranks, kind, split, fused):
+    share = [EXPERTS, HIDDEN, INTERMEDIATE // 2] if split == "tp" else [EXPERTS // 2, HIDDEN, INTERMEDIATE]
+    for cases in ranks:
+        case = cases[f"{kind} {split} {fused}"]
+        assert case["error"] < 0.01
+        assert (case["backend"], case["fused"], case["w2"]) == ("torch", fused, share)
+
+
+@pytest.mark.parametrize(("kind", "size"), vllm_rank.UNEVEN)
+def test_shards_that_need_padding(ranks, kind, size):
+    for cases in ranks:
+        case = cases[f"{kind} {size}"]
+        assert case["error"] < 0.01 and case["w2"][2] > size // 2

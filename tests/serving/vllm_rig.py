@@ -1,0 +1,138 @@
+"""Builds, loads and calls vLLM's real MoE layer as its model loader and runner do. Skips without vLLM."""
+
+import contextlib
+import functools
+import importlib.util
+import os
+import tempfile
+from types import SimpleNamespace
+
+import pytest
+import torch
+from expert_checkpoints import DEVICE, EXPERTS, HIDDEN, TOP_K, compressed_tensors_config
+
+if importlib.util.find_spec("vllm") is None:
+    pytest.skip("needs vLLM: .ci/steps/vllm.sh installs it", allow_module_level=True)
+
+os.environ.setdefault("MOE_KERNELS", "1")
+os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", HF_HUB_OFFLINE="1")
+os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+if DEVICE == "cpu":
+    os.environ.update(VLLM_TARGET_DEVICE="cpu", CUDA_VISIBLE_DEVICES="", MOE_KERNELS_BACKEND="torch")
+
+PREFIX = "model.layers.0.mlp.experts"
+MODEL_CONFIG = SimpleNamespace(dtype=torch.bfloat16, word_embeddings_untied_by_checkpoint=False)
+
+
+@functools.cache
+def start(world=1, rank=0, store=None):
+    from vllm import distributed, plugins
+    from vllm.config import set_current_vllm_config
+    from vllm.v1.worker.workspace import init_workspace_manager
+
+    plugins.load_general_plugins()
+    with set_current_vllm_config(engine_config(world)):
+        address = f"file://{store or tempfile.mkdtemp()}/store"
+        distributed.init_distributed_environment(world, rank, address, 0, "gloo")
+        distributed.initialize_model_parallel(world, backend="gloo")
+    if DEVICE == "cpu":
+        torch.accelerator.empty_cache = lambda: None  # lets vLLM's workspace grow here as on a GPU
+    init_workspace_manager(torch.empty(0, device=DEVICE).device)
+
+
+def engine_config(world=1, expert_parallel=False, *, fused_routing=True):
+    """Asking for the routed experts' ids is one of the things that keep vLLM's router in use."""
+    from vllm.config import VllmConfig
+
+    config = VllmConfig()
+    config.parallel_config.tensor_parallel_size = world
+    config.parallel_config.enable_expert_parallel = expert_parallel
+    config.aux_output_config.enable_return_routed_experts = not fused_routing
+    return config
+
+
+def quant_config(kind):
+    from vllm.model_executor.layers.quantization import get_quantization_config as named
+
+    if kind.startswith("ct-"):
+        return named("compressed-tensors").from_config(compressed_tensors_config(kind))
+    return {
+        "fp8-tensor": lambda: named("fp8")(activation_scheme="static"),
+        "fp8-block": lambda: named("fp8")(weight_block_size=[128, 128]),
+        "modelopt-fp8": lambda: named("modelopt")("FP8", True, None, []),
+        "modelopt-nvfp4": lambda: named("modelopt_fp4")(is_checkpoint_nvfp4_serialized=True),
+        "mxfp4": lambda: named("mxfp4")(),
+        "gpt-oss": lambda: named("gpt_oss_mxfp4")(),
+    }.get(kind, lambda: None)()
+
+
+class Layer:
+    """`options` go to vLLM's `FusedMoEFactory`."""
+
+    def __init__(self, checkpoint, config=None, *, load=True, kind=None, top_k=TOP_K, **options):
+        from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
+        from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
+        from vllm.model_executor.model_loader.utils import process_weights_after_loading
+
+        self.config = config or engine_config()
+        if checkpoint.fused:
+            from vllm.model_executor.models.gpt_oss import GptOssRoutedExperts
+
+            options |= {
+                "has_bias": True,
+                "activation": "swigluoai",
+                "routed_experts_cls": GptOssRoutedExperts,
+            }
+        with self._current(), torch.device(DEVICE):
+            self.moe = FusedMoEFactory(
+                EXPERTS,
+                top_k,
+                HIDDEN,
+                checkpoint.intermediate,
+                params_dtype=torch.bfloat16,
+                quant_config=quant_config(kind or checkpoint.kind),
+                prefix=PREFIX,
+                **options,
+            )
+            record_metadata_for_reloading(self.moe)
+        self.experts = self.moe.routed_experts
+        self.method = self.experts.quant_method
+        if load:
+            with self._current():
+                self._load(checkpoint)
+                process_weights_after_loading(self.moe, MODEL_CONFIG, torch.device(DEVICE))
+
+    @contextlib.contextmanager
+    def _current(self):
+        from vllm.config import set_current_vllm_config
+        from vllm.utils.torch_utils import set_default_torch_dtype
+
+        with set_current_vllm_config(self.config), set_default_torch_dtype(torch.bfloat16), torch.no_grad():
+            yield
+
+    def _load(self, checkpoint):
+        for expert, projection, suffix, tensor in checkpoint.tensors():
+            if not checkpoint.fused:
+                list(self.moe.load_weights([(f"{expert}.{projection}.{suffix}", tensor)]))
+                continue
+            prefix = "w2" if projection == "down_proj" else "w13"
+            parameter = getattr(self.experts, name := f"{prefix}_{suffix}")
+            stored = tensor.T if (checkpoint.format, suffix) == ("dense", "weight") else tensor
+            parameter.weight_loader(parameter, stored, name, f"gpt_oss_{prefix}", expert)
+
+    def reload(self, checkpoint):
+        from vllm.model_executor.model_loader.reload import finish_reload, start_reload
+
+        with self._current():
+            start_reload(self.moe)
+            self._load(checkpoint)
+            finish_reload(self.moe, MODEL_CONFIG, torch.device(DEVICE))
+
+    def __call__(self, x, logits, is_padding=None):
+        from vllm.forward_context import set_forward_context
+
+        with (
+            self._current(),
+            set_forward_context(None, self.config, num_tokens=len(x), is_padding=is_padding),
+        ):
+            return self.moe(x, logits)
