@@ -33,6 +33,10 @@ class Inexact(ValueError):
     """The fast decode cannot represent these scales."""
 
 
+def block_bytes(format: str) -> int:
+    return CODE_BYTES + ROWS * COLUMNS // GROUPS[format]
+
+
 def _placements() -> list[tuple[int, int]]:
     """(bit of a word of eight nibbles in pair order, the bit where the layout keeps it)."""
     return [

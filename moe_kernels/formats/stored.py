@@ -23,7 +23,7 @@ class WeightSpec:
     dtype: torch.dtype  # of `data`
     strides: tuple[int, ...]  # of `data`, in elements
     aligned: bool  # `data` starts on a multiple of 16 bytes
-    granularity: str | None  # of an fp8 scale: tensor [E], halves [E, 2], channel [E, N] or block
+    granularity: str | None  # of the float32 scale: tensor [E], halves [E, 2], channel [E, N] or block
     block: tuple[int, int] | None  # rows and columns under one fp8 block scale
     bias_dtype: torch.dtype | None
     static_input: bool
@@ -56,13 +56,14 @@ class Stored:
 
     @property
     def granularity(self) -> str | None:
-        if self.format != "fp8" or self.scale is None:
-            return None
         if self.block is not None:
             return "block"
-        if self.scale.dim() == 1:
+        scale = self.scale if self.format == "fp8" else self.global_scale
+        if scale is None:
+            return None
+        if scale.dim() == 1:
             return "tensor"
-        return "channel" if self.scale.shape[1] == self.shape[1] else "halves"
+        return "channel" if scale.shape[1] == self.shape[1] else "halves"
 
     def spec(self) -> WeightSpec:
         return WeightSpec(
@@ -95,8 +96,8 @@ class Stored:
         return (scale.repeat(repeats) if self.interleaved else scale.repeat_interleave(repeats))[:, None]
 
     def __repr__(self) -> str:
-        kind = self.granularity or (
-            str(self.data.dtype).removeprefix("torch.") if self.format == "dense" else ""
+        kind = {"dense": str(self.data.dtype).removeprefix("torch."), "fp8": self.granularity}.get(
+            self.format
         )
         name = f"{self.format}-{kind}" if kind else self.format
         return f"{type(self).__name__}({name}, {list(self.shape)}, {self.layout} layout, {self.device})"

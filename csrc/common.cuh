@@ -1,0 +1,88 @@
+// Element types and the few primitives that every kernel uses.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_fp8.h>
+#include <cutlass/numeric_types.h>
+
+#include <cfloat>
+#include <cstdint>
+#include <type_traits>
+
+#define MOE_DEVICE __device__ __forceinline__
+
+namespace moe {
+
+using bf16 = cutlass::bfloat16_t;
+using fp16 = cutlass::half_t;
+using e4m3 = cutlass::float_e4m3_t;
+
+constexpr uint32_t kAllLanes = 0xffffffff;
+constexpr int kQuantGroup = 128;  // hidden channels that share one fp8 scale
+
+__host__ __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+__host__ __device__ constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
+
+MOE_DEVICE int lane_id() { return threadIdx.x % 32; }
+// The shuffle tells the compiler that the value is uniform.
+MOE_DEVICE int warp_id() { return __shfl_sync(kAllLanes, threadIdx.x / 32, 0); }
+
+// Every kernel may start before its predecessor in the stream ends. Until it has waited, it writes
+// nothing, and reads only what was final before the predecessor released it, from L2 (`__ldcg`).
+MOE_DEVICE void wait_for_predecessor() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+MOE_DEVICE void release_successor() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
+
+template <class To, class From>
+MOE_DEVICE To bit_cast(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof(To));
+  return to;
+}
+
+MOE_DEVICE uint32_t word(const uint4& v, int i) { return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w; }
+
+// Two 16-bit elements in one register, the first in its low half.
+template <class Element>
+MOE_DEVICE uint32_t pack(float first, float second) {
+  if constexpr (std::is_same_v<Element, bf16>)
+    return bit_cast<uint32_t>(__floats2bfloat162_rn(first, second));
+  return bit_cast<uint32_t>(__floats2half2_rn(first, second));
+}
+
+template <class Element>
+MOE_DEVICE float2 unpack(uint32_t pair) {
+  if constexpr (std::is_same_v<Element, bf16>)
+    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
+  return __half22float2(bit_cast<__half2>(pair));
+}
+
+template <class Element>
+using Pair = std::conditional_t<std::is_same_v<Element, bf16>, __nv_bfloat162, __half2>;
+
+// Weights are read once: they bypass L1, and bring the rest of their line into L2.
+MOE_DEVICE uint4 load_streaming(const uint8_t* address) {
+  uint4 v;
+  asm volatile("ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(address));
+  return v;
+}
+
+// Inclusive scan over the lanes of a warp.
+template <class Op>
+MOE_DEVICE int warp_scan(int value, Op op) {
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const int below = __shfl_up_sync(kAllLanes, value, distance);
+    if (lane_id() >= distance) value = op(value, below);
+  }
+  return value;
+}
+
+MOE_DEVICE int warp_prefix_sum(int value) {
+  return warp_scan(value, [](int a, int b) { return a + b; });
+}
+
+}  // namespace moe

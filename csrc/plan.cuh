@@ -1,0 +1,163 @@
+// Sorts the (token, slot) pairs by expert, in two launches that need no cleared memory.
+//
+// `route_kernel` gives each CTA a slice of the tokens, to route and to count by expert. `place_kernel`
+// turns the counts into a row for each pair. The order of an expert's rows varies from run to run, but no
+// result depends on it.
+#pragma once
+
+#include <cutlass/arch/barrier.h>
+
+#include "quantize.cuh"
+#include "routing.cuh"
+
+namespace moe {
+
+constexpr int kRouteThreads = 512, kPlaceThreads = 1024, kMaxSlices = 128;
+constexpr int kQuantizeThreads = 128;  // for each token
+
+// Cleared by the plan, for the GEMMs.
+template <int kExperts>
+struct Progress {
+  int tiles_taken[2];       // by up and by down
+  int rows_done[kExperts];  // summed over up's tiles and warpgroups
+};
+
+struct Plan {
+  int tokens, slices, slice_tokens;
+  int* counts;         // [slices, experts]
+  int2* ranked;        // [pairs]: expert, and rank among the slice's pairs of that expert
+  float* weight;       // [pairs]
+  int* row_of_pair;    // [pairs], -1 if it adds nothing
+  int* token_of_row;   // [pairs]
+  float* row_scale;    // [pairs]: what multiplies the row's input
+  int* ends;           // [experts]: where each expert's rows end
+  int* progress;       // a Progress
+  uint8_t* quantized;  // [tokens, hidden]: the tokens in fp8
+  float* token_scale;  // [tokens]
+};
+
+// One scale for the whole token: e4m3 has the range for it, and up's mainloop is spared scaling columns.
+template <class Element, int kHidden>
+MOE_DEVICE void quantize_tokens(const Plan& plan, const Element* x, const float* static_scale, int block) {
+  constexpr int kTeams = kRouteThreads / kQuantizeThreads, kWarps = kQuantizeThreads / 32;
+  __shared__ float largest_of_warp[kTeams][kWarps];
+  const int team = threadIdx.x / kQuantizeThreads, member = threadIdx.x % kQuantizeThreads;
+  const int64_t token = block * kTeams + team;
+  if (token >= plan.tokens) return;
+
+  const uint4* source = reinterpret_cast<const uint4*>(x + token * kHidden);
+  uint4 values[ceil_div(kHidden / 8, kQuantizeThreads)];
+  float largest = 0.0f;
+#pragma unroll
+  for (int i = 0; i < sizeof(values) / 16; ++i) {
+    values[i] = __ldcg(source + min(i * kQuantizeThreads + member, kHidden / 8 - 1));
+    largest = fmaxf(largest, largest_magnitude<Element>(values[i]));
+  }
+  largest_of_warp[team][member / 32] =
+      __uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(largest)));
+  cutlass::arch::NamedBarrier::sync(kQuantizeThreads, team);
+#pragma unroll
+  for (float other : largest_of_warp[team]) largest = fmaxf(largest, other);
+
+  const float scale = fp8_scale(largest, static_scale), inverse = __frcp_rn(scale);
+  uint2* target = reinterpret_cast<uint2*>(plan.quantized + token * kHidden);
+#pragma unroll
+  for (int i = 0; i < sizeof(values) / 16; ++i)
+    if (i * kQuantizeThreads + member < kHidden / 8)
+      target[i * kQuantizeThreads + member] = to_fp8<Element>(values[i], inverse);
+  if (member == 0) plan.token_scale[token] = scale;
+}
+
+// With kQuantizedHidden, the CTAs after the slices' round the tokens to fp8.
+template <class Router, class Element, int kQuantizedHidden>
+__global__ __launch_bounds__(kRouteThreads) void route_kernel(const Plan plan, const RoutingArgs routing,
+                                                              const Element* x, const float* static_scale) {
+  __shared__ int counts[Router::kExperts];
+  for (int expert = threadIdx.x; expert < Router::kExperts; expert += kRouteThreads) counts[expert] = 0;
+  __syncthreads();
+  release_successor();
+  wait_for_predecessor();
+  if constexpr (kQuantizedHidden > 0) {
+    if (blockIdx.x >= plan.slices)
+      return quantize_tokens<Element, kQuantizedHidden>(plan, x, static_scale, blockIdx.x - plan.slices);
+  }
+
+  const int first = blockIdx.x * plan.slice_tokens, last = min(first + plan.slice_tokens, plan.tokens);
+  for (int token = first + warp_id(); token < last; token += kRouteThreads / 32) {
+    const Slot slot = Router::route(routing, token);
+    if (lane_id() < Router::kTopK) {
+      const int pair = token * Router::kTopK + lane_id();
+      plan.ranked[pair] = {slot.expert, slot.expert < 0 ? 0 : atomicAdd(&counts[slot.expert], 1)};
+      plan.weight[pair] = slot.weight;
+    }
+  }
+  __syncthreads();
+  for (int expert = threadIdx.x; expert < Router::kExperts; expert += kRouteThreads)
+    plan.counts[blockIdx.x * Router::kExperts + expert] = counts[expert];
+}
+
+template <class Router, bool kQuantized>
+__global__ __launch_bounds__(kPlaceThreads) void place_kernel(const Plan plan) {
+  constexpr int kExperts = Router::kExperts, kPerLane = ceil_div(kExperts, 32);
+  constexpr int kTeams = kExperts < kPlaceThreads ? kPlaceThreads / kExperts : 1;  // each sums some slices
+  __shared__ int total[32 * kPerLane], start[32 * kPerLane];  // start: the first row of this slice's pairs
+  for (int expert = threadIdx.x; expert < 32 * kPerLane; expert += kPlaceThreads)
+    total[expert] = start[expert] = 0;
+  __syncthreads();
+  release_successor();
+  wait_for_predecessor();
+
+  struct Pair {
+    int2 ranked;
+    float scale;
+  };
+  const int end = min((blockIdx.x + 1) * plan.slice_tokens, plan.tokens) * Router::kTopK;
+  const auto load = [&](int pair) -> Pair {
+    if (pair >= end) return {};
+    const float weight = Router::kWeightInput ? __ldcg(plan.weight + pair) : 1.0f;
+    return {__ldcg(plan.ranked + pair),
+            kQuantized ? weight * __ldcg(plan.token_scale + pair / Router::kTopK) : weight};
+  };
+  int pair = blockIdx.x * plan.slice_tokens * Router::kTopK + threadIdx.x;
+  Pair mine = load(pair);
+
+  for (int job = threadIdx.x; job < kTeams * kExperts; job += kPlaceThreads) {
+    const int expert = job % kExperts;
+    int all = 0, earlier = 0;
+#pragma unroll 8
+    for (int slice = job / kExperts; slice < plan.slices; slice += kTeams) {
+      const int count = __ldcg(plan.counts + slice * kExperts + expert);
+      all += count, earlier += slice < blockIdx.x ? count : 0;
+    }
+    if (all) atomicAdd(&total[expert], all), atomicAdd(&start[expert], earlier);
+  }
+  __syncthreads();
+
+  if (warp_id() == 0) {
+    int rows = 0;
+#pragma unroll
+    for (int j = 0; j < kPerLane; ++j) rows += total[lane_id() * kPerLane + j];
+    int row = warp_prefix_sum(rows) - rows;
+#pragma unroll
+    for (int j = 0; j < kPerLane; ++j) {
+      const int expert = lane_id() * kPerLane + j;
+      start[expert] += row;
+      row += total[expert];
+      if (blockIdx.x == 0 && expert < kExperts) plan.ends[expert] = row;
+    }
+  } else if (blockIdx.x == 0) {
+    for (int i = threadIdx.x - 32; i < sizeof(Progress<kExperts>) / 4; i += kPlaceThreads - 32)
+      plan.progress[i] = 0;
+  }
+  __syncthreads();
+
+  for (; pair < end; pair += kPlaceThreads, mine = load(pair)) {
+    const int row = mine.ranked.x < 0 ? -1 : start[mine.ranked.x] + mine.ranked.y;
+    plan.row_of_pair[pair] = row;
+    if (row < 0) continue;
+    plan.token_of_row[row] = pair / Router::kTopK;
+    if constexpr (kQuantized || Router::kWeightInput) plan.row_scale[row] = mine.scale;
+  }
+}
+
+}  // namespace moe

@@ -1,0 +1,141 @@
+// The shape of a tile kernel: its constants, arguments and shared memory.
+#pragma once
+
+#include <cuda.h>
+#include <cutlass/arch/barrier.h>
+
+#include "../projection.cuh"
+#include "scheduler.cuh"
+
+namespace moe {
+
+// What a tile kernel is used for.
+enum class Role {
+  up,      // gathers its tokens; may quantise its output
+  down,    // starts on an expert as soon as up has finished it
+  matmul,  // stands alone; zeroes the rows after the last group
+};
+
+// The tensor maps of tokens and output see rows through a window of this many, which slides so that it
+// ends with the tile's last row. TMA then clips a tile to its expert, at any row.
+constexpr int kWindow = 256;
+constexpr int kBoxTokens = 32;  // rows of one TMA copy, in or out
+
+struct TileArgs {
+  CUtensorMap weight_map, token_map, output_map;
+  Weights weights;
+  const int* ends;   // [experts]: where each expert's rows end
+  int rows;          // at least the last end
+  int* tiles_taken;  // deals tiles on demand; null deals them in turn
+  int* rows_done;    // [experts], from up to down; null makes down wait for all of up
+  int done_per_row;  // what a finished row has added to it
+  const uint8_t* tokens;
+  const int* token_of_row;
+  const float* token_scales;  // up: [rows]; down: [K / 128, rows]
+  uint8_t* output;
+  float* output_scales;  // [channels / 128, rows]
+  const float* static_output_scale;
+};
+
+// `Tiling` is generated: kCap (most tokens in a tile), kCluster (CTAs that share a tile's weights) and
+// kCtasPerSm.
+template <class P_, class Tiling, Role kRole_, bool kWeightInput = false>
+struct TileConfig : Tiling {
+  using P = P_;
+  using Format = typename P::Format;
+  using Operand = typename Format::Operand;
+  using Tiling::kCap, Tiling::kCluster, Tiling::kCtasPerSm;
+  static constexpr Role kRole = kRole_;
+
+  // One producer warpgroup and two consumers. A tile is two slabs of 128 weight rows (gate and up, if
+  // gated), and each consumer has a 64-row atom of both.
+  static constexpr int kThreads = 384, kConsumerWarps = 8, kSlabRows = 128, kAtomRows = 64;
+  static constexpr int kOutputAtoms = P::kGated ? 1 : 2;
+  static constexpr int kTileChannels = kOutputAtoms * kSlabRows;
+  static constexpr int kWeightTiles = ceil_div(P::kChannels, kTileChannels);
+  static constexpr int kBlocks = ceil_div(P::kK, Format::kStageK);  // stages that a tile takes
+
+  static constexpr bool kFp8 = std::is_same_v<Operand, e4m3>;
+  static constexpr bool kGather = kRole == Role::up, kQuantizeOutput = kGather && kFp8;
+  // Token scales come with every stage, or with a tile's last.
+  static constexpr bool kStageTokenScales = kRole == Role::down && kFp8;
+  static constexpr bool kFinalTokenScales = kRole == Role::up && (kFp8 || kWeightInput);
+  // Where scales change along K, the tensor cores sum this many columns before fp32 takes over.
+  static constexpr bool kPromote = P::kBlockScales || kStageTokenScales;
+  static constexpr int kPromoteK =
+      P::kBlockScales && P::kBlockK < Format::kStageK ? P::kBlockK : Format::kStageK;
+  static constexpr int kPromotions = Format::kStageK / kPromoteK;
+
+  // The gather keeps its rows' offsets in registers, where partial sums leave it room.
+  static constexpr int kProducerRegisters = kCtasPerSm > 1 ? 32 : kGather && !kPromote ? 56 : 40;
+  static constexpr int kConsumerRegisters = ((kCtasPerSm > 1 ? 240 : 504) - kProducerRegisters) / 2;
+
+  static constexpr int kEightRowBytes = Format::kStageLineBytes * 8 / Format::kRowsPerLine;
+  static constexpr int kSlabBytes = kSlabRows / 8 * kEightRowBytes;
+  static constexpr int kPanels =
+      Format::kStageK * sizeof(Operand) / 128;  // a panel is 128 bytes of each token
+  static constexpr int kPanelBytes = kCap * 128;
+  static constexpr int kTokenRowBytes = P::kK * sizeof(Operand);
+  static constexpr int kBoxBytes = kBoxTokens * 128;
+  static constexpr int kTokenThreads = kGather ? 96 : 32;
+
+  struct alignas(16) StageScales {
+    float weights[P::kBlockScales ? kPromotions : 1][P::kBlockScales ? 16 : 4];  // one for each 16 rows
+    float tokens[kStageTokenScales || kFinalTokenScales ? kCap : 4];             // see token_scale_place
+  };
+
+  // Stages take what two passes of the epilogue leave, and more passes take the rest.
+  static constexpr int kBudget = (228 / kCtasPerSm - 1) * 1024 - 128;
+  static constexpr int kStageBytes = 2 * kSlabBytes + kPanels * kPanelBytes + sizeof(StageScales) + 56;
+  static constexpr int kPassBytes = 2 * kOutputAtoms * kBoxBytes;
+  static constexpr int kStages = (kBudget - 2 * kPassBytes) / kStageBytes;
+  static constexpr int kPasses = (kBudget - kStages * kStageBytes) / kPassBytes;
+  // The producer is never more tiles ahead than this, so posts need no barrier for their reuse.
+  static constexpr int kPosts = kStages + 2;
+
+  static_assert(kCap % kBoxTokens == 0 && kCap <= kWindow && kStages >= 2);
+
+  struct Shared {
+    uint8_t tokens[kStages][kPanels][kPanelBytes];
+    uint8_t staging[kPasses][2][kOutputAtoms][kBoxBytes];
+    uint8_t weights[kStages][2][kSlabBytes];
+    StageScales scales[kStages];
+    Tile posts[kPosts];
+    cutlass::arch::ClusterTransactionBarrier full[kStages];  // producers to consumers
+    cutlass::arch::ClusterBarrier empty[kStages];            // consumers of the cluster to producers
+    cutlass::arch::ClusterBarrier posted[kPosts];            // the scheduler's warp to all others
+  };
+
+  MOE_DEVICE static int half_of(int slab) { return P::kGated ? slab : 0; }
+  MOE_DEVICE static int first_channel(const Tile& tile, int slab) {
+    return tile.weight_tile * kTileChannels + (P::kGated ? 0 : slab * kSlabRows);
+  }
+};
+
+// Within 16 tokens, the four of a lane lie together.
+MOE_DEVICE int token_scale_place(int token) { return token & ~14 | (token & 6) << 1 | (token & 8) >> 2; }
+
+// A position in a ring of barriers.
+template <int kSize>
+struct Cursor {
+  int index = 0;
+  uint32_t phase = 0;
+
+  MOE_DEVICE void advance() {
+    if (++index == kSize) index = 0, phase ^= 1;
+  }
+};
+
+template <class Config>
+struct TileReader {
+  Cursor<Config::kPosts> post;
+
+  MOE_DEVICE Tile next(typename Config::Shared& shared) {
+    shared.posted[post.index].wait(post.phase);
+    const Tile tile = shared.posts[post.index];
+    post.advance();
+    return tile;
+  }
+};
+
+}  // namespace moe

@@ -1,0 +1,113 @@
+// The grouped GEMM for many tokens: persistent, warp-specialised, with the weights as wgmma's M operand.
+//
+// Tokens lie along N, which comes in steps of 8, so an expert costs what its tokens cost and is never
+// padded to a tile. K is never split: a token's bits do not depend on the batch.
+#pragma once
+
+#include <cutlass/arch/reg_reconfig.h>
+
+#include "../launch.cuh"
+#include "epilogue.cuh"
+#include "mainloop.cuh"
+#include "producer.cuh"
+
+namespace moe {
+
+template <class C>
+MOE_DEVICE void consume(const TileArgs& args, typename C::Shared& shared, int warp) {
+  TileReader<C> reader;
+  Mainloop<C> mainloop{shared, warp};
+  Epilogue<C> epilogue{args, shared, warp};
+  Tile tile;
+  while ((tile = reader.next(shared)).expert >= 0) {
+    epilogue.prefetch(tile);
+    mainloop.run(__shfl_sync(kAllLanes, tile.rows, 0), [&](const auto& sums) { epilogue.store(tile, sums); });
+    epilogue.announce(tile);
+  }
+  if constexpr (C::kRole == Role::matmul) epilogue.zero_from(tile.first_row);
+  epilogue.finish();
+}
+
+template <class C>
+__global__ __launch_bounds__(C::kThreads,
+                             C::kCtasPerSm) void tile_kernel(const __grid_constant__ TileArgs args) {
+  extern __shared__ __align__(1024) uint8_t tile_memory[];
+  auto& shared = *reinterpret_cast<typename C::Shared*>(tile_memory);
+  const int warp = warp_id();
+
+  if (threadIdx.x < C::kStages) {
+    shared.full[threadIdx.x].init(Producer<C>::kArrivals);
+    shared.empty[threadIdx.x].init(C::kConsumerWarps * C::kCluster);
+  }
+  if (threadIdx.x < C::kPosts) shared.posted[threadIdx.x].init(1);
+  if (threadIdx.x == 32) {
+    cute::prefetch_tma_descriptor(&args.weight_map);
+    if constexpr (!C::kGather) cute::prefetch_tma_descriptor(&args.token_map);
+    if constexpr (!C::kQuantizeOutput) cute::prefetch_tma_descriptor(&args.output_map);
+  }
+  cutlass::arch::fence_barrier_init();
+  if constexpr (C::kCluster > 1)
+    cute::cluster_sync();
+  else
+    __syncthreads();
+
+  // Up releases down only now, so down finds the plan complete and need not wait to load weights.
+  if constexpr (C::kRole != Role::down) wait_for_predecessor();
+  release_successor();
+
+  if (warp < 4) {
+    cutlass::arch::warpgroup_reg_dealloc<C::kProducerRegisters>();
+    Producer<C> producer{args, shared};
+    if (warp == 0)
+      producer.load_weights();
+    else if constexpr (C::kGather)
+      producer.gather_tokens(warp - 1);
+    else if (warp == 1)
+      producer.stream_tokens();
+    asm volatile("cp.async.wait_all;" ::: "memory");
+  } else {
+    cutlass::arch::warpgroup_reg_alloc<C::kConsumerRegisters>();
+    consume<C>(args, shared, warp - 4);
+  }
+  if constexpr (C::kCluster > 1) cute::cluster_sync();  // the other CTA may still signal this one's barriers
+}
+
+template <class C>
+struct TileGemm {
+  using P = typename C::P;
+  using Format = typename C::Format;
+
+  static void load() { allow_shared_memory(tile_kernel<C>, sizeof(typename C::Shared)); }
+
+  static void run(TileArgs args, const Device& device) {
+    args.weight_map = weight_map(args.weights.data);
+    if constexpr (!C::kGather) args.token_map = row_map(args.tokens, C::kTokenRowBytes, args.rows);
+    if constexpr (!C::kQuantizeOutput) args.output_map = row_map(args.output, 2 * P::kChannels, args.rows);
+    if constexpr (C::kCluster > 1) args.tiles_taken = nullptr;  // both CTAs must pick the same tiles
+    const int ctas = device.sms * C::kCtasPerSm / C::kCluster * C::kCluster;
+    launch(tile_kernel<C>, {ctas, C::kThreads, sizeof(typename C::Shared), C::kCluster}, device, args);
+  }
+
+ private:
+  static CUtensorMap weight_map(const uint8_t* data) {
+    if constexpr (P::kTransposed) {
+      return tensor_map<4>(data, {2 * P::kChannels, P::kK, P::kHalves, P::kExperts},
+                           {P::kLineStride, 2 * P::kChannels, P::kExpertStride},
+                           {128, Format::kStageK, 1, 1});
+    } else {
+      constexpr int kLineBytes =
+          Format::kRowsPerLine > 1 ? P::kLineStride : P::kK * Format::kStageLineBytes / Format::kStageK;
+      return tensor_map<4>(data, {kLineBytes, P::kLines, P::kHalves, P::kExperts},
+                           {P::kStepToNextLine, P::kStepToUpHalf, P::kExpertStride},
+                           {Format::kStageLineBytes, C::kSlabRows / Format::kRowsPerLine, 1, 1});
+    }
+  }
+
+  // Coordinate (byte, i, end) is row `end - kWindow + i`. Nothing before the first row is ever touched.
+  static CUtensorMap row_map(const uint8_t* rows, uint32_t row_bytes, uint32_t count) {
+    return tensor_map<3>(rows - size_t{kWindow} * row_bytes, {row_bytes, kWindow, count + 1},
+                         {row_bytes, row_bytes}, {128, kBoxTokens, 1});
+  }
+};
+
+}  // namespace moe

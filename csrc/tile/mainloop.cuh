@@ -1,0 +1,209 @@
+// A consumer warpgroup's products for one tile: two atoms of weights by up to kCap tokens, over all of K.
+#pragma once
+
+#include "config.cuh"
+#include "wgmma.cuh"
+
+namespace moe {
+
+template <class C>
+struct Mainloop {
+  using P = typename C::P;
+  using Format = typename C::Format;
+
+  static constexpr int kSteps = 4 * C::kPanels;  // wgmmas for each atom and stage
+
+  typename C::Shared& shared;
+  const int warp;  // 0 to 7; a warp has rows 16 * warp onwards of both slabs
+  Cursor<C::kStages> stage;
+
+  // Runs the narrowest loop that covers the tile, and calls `finish` on its sums. A token's do not depend on
+  // the width.
+  template <int kWidth = 8, class Finish>
+  MOE_DEVICE void run(int rows, const Finish& finish) {
+    if constexpr (kWidth < C::kCap) {
+      constexpr int kNext = kWidth < 16 ? 16 : kWidth + 16;
+      if (rows > kWidth) return run<kNext>(rows, finish);
+    }
+    float sums[2][kWidth / 2] = {};
+    if constexpr (C::kPromote)
+      promote<kWidth>(sums);
+    else if constexpr (Format::kDecoded)
+      decode_and_accumulate<kWidth>(sums);
+    else
+      accumulate<kWidth>(sums);
+
+    // The tile's last stage is still held.
+    const int last = (stage.index ? stage.index : C::kStages) - 1;
+    if constexpr (C::kFinalTokenScales) {
+      for_each_sum<kWidth>(last, [&](int i, float scale) { sums[0][i] *= scale, sums[1][i] *= scale; });
+    }
+    release(last);
+    finish(sums);
+  }
+
+ private:
+  // Hands wgmma the weights of one atom: a descriptor, or fragments decoded from the stage.
+  struct DescribedAtom {
+    Descriptor first;
+
+    MOE_DEVICE DescribedAtom(const uint8_t* slab, int warp)
+        : first(Descriptor::of(slab) + warp / 4 * (C::kSlabBytes / 2)) {}
+    MOE_DEVICE Descriptor operand(int step) const { return first + step * (P::kTransposed ? 16 * 128 : 32); }
+  };
+
+  template <class F>
+  struct DecodedAtom {
+    typename F::TileRow top, bottom;
+
+    MOE_DEVICE DecodedAtom(const uint8_t* slab, int warp)
+        : top(slab + 2 * warp * C::kEightRowBytes), bottom(slab + (2 * warp + 1) * C::kEightRowBytes) {}
+    MOE_DEVICE uint4 operand(int step) const {
+      const uint2 upper = top.decode(step), lower = bottom.decode(step);
+      uint4 fragment = {upper.x, lower.x, upper.y, lower.y};
+      // Keeps the decode ahead of the arrive.
+      asm volatile("" : "+r"(fragment.x), "+r"(fragment.y), "+r"(fragment.z), "+r"(fragment.w));
+      return fragment;
+    }
+  };
+
+  using Atom = std::conditional_t<Format::kDecoded, DecodedAtom<Format>, DescribedAtom>;
+  using WeightOperand = std::conditional_t<Format::kDecoded, uint4, Descriptor>;
+  template <int kWidth>
+  using Mma = Wgmma<typename C::Operand, kWidth, P::kTransposed>;
+
+  MOE_DEVICE Atom atom(int slab) const { return {shared.weights[stage.index][slab], warp}; }
+
+  MOE_DEVICE Descriptor tokens(int step) const {
+    return Descriptor::of(shared.tokens[stage.index]) + (step / 4 * C::kPanelBytes + step % 4 * 32);
+  }
+
+  MOE_DEVICE void wait_until_full() {
+    shared.full[stage.index].wait(stage.phase);
+    if constexpr (C::kGather && !Format::kDecoded && C::kFence) cutlass::arch::fence_view_async_shared();
+  }
+
+  // Lane i tells CTA i. Predicated by hand: a branch between decoded wgmmas makes ptxas serialise them.
+  MOE_DEVICE void release(int index, bool wanted = true) {
+    const uint32_t barrier = cute::cast_smem_ptr_to_uint(&shared.empty[index]);
+    const int tells = wanted && lane_id() < C::kCluster;
+    __syncwarp();
+    if constexpr (C::kCluster > 1) {
+      asm volatile(
+          "{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0]; }" ::"r"(
+              cute::set_block_rank(barrier, lane_id() % C::kCluster)),
+          "r"(tells)
+          : "memory");
+    } else {
+      asm volatile(
+          "{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(
+              barrier),
+          "r"(tells)
+          : "memory");
+    }
+  }
+
+  // Calls `visit(i, scale of sum i's token)`.
+  template <int kWidth, class Visit>
+  MOE_DEVICE void for_each_sum(int index, Visit visit) const {
+    const float4* scales = reinterpret_cast<const float4*>(shared.scales[index].tokens) + lane_id() % 4;
+#pragma unroll
+    for (int i = 0; i < kWidth / 2; i += 8) {
+      const float4 four = scales[i / 2];
+      visit(i, four.x), visit(i + 1, four.y), visit(i + 2, four.x), visit(i + 3, four.y);
+      if constexpr (kWidth > 8)
+        visit(i + 4, four.z), visit(i + 5, four.w), visit(i + 6, four.z), visit(i + 7, four.w);
+    }
+  }
+
+  // One batch of wgmmas: kCount steps of both atoms.
+  template <int kWidth, int kCount>
+  MOE_DEVICE void issue(const Atom (&atoms)[2], int first, float (&sums)[2][kWidth / 2]) const {
+    WeightOperand weights[kCount][2];
+#pragma unroll
+    for (int i = 0; i < 2 * kCount; ++i) weights[i / 2][i % 2] = atoms[i % 2].operand(first + i / 2);
+    cute::warpgroup_arrive();
+#pragma unroll
+    for (int i = 0; i < 2 * kCount; ++i)
+      Mma<kWidth>::multiply(weights[i / 2][i % 2], tokens(first + i / 2), sums[i % 2], true);
+    cute::warpgroup_commit_batch();
+  }
+
+  // The tensor cores sum all of K, reading both operands from the stage. One is in flight while the next is
+  // issued.
+  template <int kWidth>
+  MOE_DEVICE void accumulate(float (&sums)[2][kWidth / 2]) {
+    Mma<kWidth>::pin(sums[0]), Mma<kWidth>::pin(sums[1]);
+#pragma unroll 1
+    for (int block = 0, previous = 0; block < C::kBlocks; ++block, previous = stage.index, stage.advance()) {
+      wait_until_full();
+      issue<kWidth, kSteps>({atom(0), atom(1)}, 0, sums);
+      cute::warpgroup_wait<1>();
+      release(previous, block > 0);
+    }
+    cute::warpgroup_wait<0>();
+    Mma<kWidth>::pin(sums[0]), Mma<kWidth>::pin(sums[1]);
+  }
+
+  // The same from registers: two steps are in flight while the next two are decoded. The loop drains at
+  // each stage's end, since ptxas would reserve fragments that cross a back edge for the whole kernel.
+  template <int kWidth>
+  MOE_DEVICE void decode_and_accumulate(float (&sums)[2][kWidth / 2]) {
+    Mma<kWidth>::pin(sums[0]), Mma<kWidth>::pin(sums[1]);
+#pragma unroll 1
+    for (int block = 0; block < C::kBlocks; ++block, stage.advance()) {
+      wait_until_full();
+      const Atom atoms[] = {atom(0), atom(1)};
+#pragma unroll
+      for (int step = 0; step < kSteps; step += 2) {
+        issue<kWidth, 2>(atoms, step, sums);
+        if (step > 0 && !C::kFence) cute::warpgroup_wait<1>();
+      }
+      cute::warpgroup_wait<0>();
+      release(stage.index, block < C::kBlocks - 1);
+    }
+    Mma<kWidth>::pin(sums[0]), Mma<kWidth>::pin(sums[1]);
+  }
+
+  // The tensor cores sum kPromoteK columns, which are then scaled and added in fp32. Meanwhile the other
+  // consumer has the tensor cores.
+  template <int kWidth>
+  MOE_DEVICE void promote(float (&sums)[2][kWidth / 2]) {
+    constexpr int kBatch = kSteps / C::kPromotions;
+#pragma unroll 1
+    for (int block = 0; block < C::kBlocks; ++block, stage.advance()) {
+      wait_until_full();
+#pragma unroll
+      for (int turn = 0; turn < 2 * C::kPromotions; ++turn) {
+        const int slab = turn % 2, part = turn / 2;
+        WeightOperand weights[kBatch];
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) weights[i] = atom(slab).operand(part * kBatch + i);
+        float partial[kWidth / 2];
+        cute::warpgroup_arrive();
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i)
+          Mma<kWidth>::multiply(weights[i], tokens(part * kBatch + i), partial, i > 0);
+        cute::warpgroup_commit_batch();
+        const float scale =
+            P::kBlockScales ? shared.scales[stage.index].weights[part][8 * slab + warp] : 1.0f;
+        cute::warpgroup_wait<0>();
+        Mma<kWidth>::pin(partial);
+
+        const auto add = [&](int i, float token_scale) {
+          sums[slab][i] = fmaf(partial[i], scale * token_scale, sums[slab][i]);
+        };
+        if constexpr (C::kStageTokenScales) {
+          for_each_sum<kWidth>(stage.index, add);
+        } else {
+#pragma unroll
+          for (int i = 0; i < kWidth / 2; ++i) add(i, 1.0f);
+        }
+        Mma<kWidth>::pin(sums[slab]);
+      }
+      release(stage.index, block < C::kBlocks - 1);
+    }
+  }
+};
+
+}  // namespace moe

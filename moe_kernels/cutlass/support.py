@@ -1,0 +1,73 @@
+"""Which problems the Hopper kernels serve. Needs no GPU."""
+
+import torch
+
+from ..backend import Declined, LayerProblem, MatmulProblem
+from ..formats import fragments
+from ..formats.stored import CHECKPOINT, WeightSpec
+
+_MAX_GROUPS = 32  # a lane ranks each
+_MAX_SIDE = 1 << 18  # keeps indices of rows, scales and tiles within 32 bits
+
+
+def is_transposed(weights: WeightSpec) -> bool:
+    """Whether consecutive elements run down a column."""
+    return weights.strides[-1] != 1
+
+
+def byte_strides(weights: WeightSpec) -> tuple[int, int]:
+    """Between experts, and between lines: rows, columns if transposed, or FP4's groups of 8 rows."""
+    line = weights.strides[2 if is_transposed(weights) else 1] * weights.dtype.itemsize
+    if weights.layout != CHECKPOINT:  # contiguous; torch keeps any stride for a dimension of one
+        line = -(-weights.k // fragments.COLUMNS) * fragments.block_bytes(weights.format)
+    return (weights.strides[0] * weights.dtype.itemsize if weights.experts > 1 else line), line
+
+
+def _require(condition: object, reason: str) -> None:
+    if not condition:
+        raise Declined(reason)
+
+
+def check_weights(name: str, weights: WeightSpec, dtype: torch.dtype, gated: bool) -> None:
+    _require(dtype in (torch.bfloat16, torch.float16), f"it takes bf16 or fp16 activations, not {dtype}")
+    step, channels = 8 if weights.format == "dense" else 16, weights.n // (1 + gated)
+    _require(
+        channels % step == 0 and weights.k % step == 0,
+        f"it needs widths that are multiples of {step}, and {name} maps {weights.k} to {channels}; pad with zeros",
+    )
+    _require(max(weights.n, weights.k) <= _MAX_SIDE, f"{name} is wider than its limit of {_MAX_SIDE}")
+    if weights.format in fragments.GROUPS:
+        _require(weights.layout != CHECKPOINT, f"it reads FP4 only when repacked; call {name}.prepare()")
+        _require(
+            weights.layout == fragments.LAYOUT or dtype == torch.bfloat16,
+            f"the block scales of {name} are too far apart to decode exactly in fp16; use bf16 activations",
+        )
+    _require(gated or not weights.interleaved, f"{name} is interleaved, but the activation has no gate")
+    readable = not is_transposed(weights) or (
+        weights.strides[1] == 1 and weights.format == "dense" and not weights.interleaved
+    )
+    _require(
+        readable
+        and weights.aligned
+        and all(stride > 0 and stride % 16 == 0 for stride in byte_strides(weights)),
+        f"it cannot read {name} with strides {weights.strides} at this address; pass a contiguous copy",
+    )
+    if weights.block is not None:
+        rows, columns = weights.block
+        _require(
+            rows % (32 if weights.interleaved else 16) == 0 and (columns in (32, 64) or columns % 128 == 0),
+            f"it cannot apply the {rows}x{columns} block scales of {name}",
+        )
+
+
+def check_layer(problem: LayerProblem) -> None:
+    check_weights("w13", problem.w13, problem.dtype, problem.activation.gated)
+    check_weights("w2", problem.w2, problem.dtype, gated=False)
+    if problem.routing is not None and problem.routing.top_groups < problem.routing.groups:
+        groups = problem.routing.groups
+        _require(groups <= _MAX_GROUPS, f"it routes over at most {_MAX_GROUPS} groups, not {groups}")
+
+
+def check_matmul(problem: MatmulProblem) -> None:
+    check_weights("b", problem.weights, problem.dtype, problem.activation.gated)
+    _require(problem.out_dtype == problem.dtype, f"it writes {problem.dtype} like a, not {problem.out_dtype}")
