@@ -1,4 +1,4 @@
-"""Which part of a layer's weights each rank holds."""
+"""Cuts and joins weights without rounding them: the part that each rank holds, and gate beside up."""
 
 import dataclasses
 import math
@@ -75,7 +75,7 @@ def cut_w13(w13: ExpertWeights, channels: range, *, gated: bool) -> ExpertWeight
     if scale is not None and block is not None:
         rows = math.gcd(block[0], *(span.start for span in spans), *(len(span) for span in spans[:-1]))
         scale, block = _regrid(scale, spans, 1, block[0], rows), (rows, block[1])
-    elif scale is not None and w13.granularity not in ("tensor", "halves"):
+    elif scale is not None and (w13.format != "fp8" or w13.granularity == "channel"):
         scale = _select(scale, spans, 1)
     bias = None if w13.bias is None else _select(w13.bias, spans, 1)
     shape, data = (experts, sum(map(len, spans)), k), _select(w13.data, spans, 1)
@@ -101,22 +101,13 @@ def cut_w2(w2: ExpertWeights, channels: range) -> ExpertWeights:
     return dataclasses.replace(w2, shape=shape, data=data, scale=scale, block=block, bias=bias)
 
 
-def join_gate_up(gate: ExpertWeights, up: ExpertWeights) -> ExpertWeights:
-    """Gate rows, then up rows, each under its own scales."""
-    if gate.spec() != up.spec():
-        raise ValueError(f"expected gate and up to be stored alike, got {gate} and {up}")
-    (experts, n, k), others = gate.shape, up.tensors()
-    joined = {
-        name: (torch.stack if tensor.dim() == 1 else torch.cat)([tensor, others[name]], 1)
-        for name, tensor in gate.tensors().items()
-    }
-    block = gate.block
+def pair_up(halves: ExpertWeights) -> ExpertWeights:
+    """`[2E, I, K]`, gate and up by turns, viewed as `[E, 2I, K]`. Each half keeps its own scales."""
+    (count, n, k), tensors, block = halves.shape, halves.tensors(), halves.block
     if block is not None:
-        rows, up_start = math.gcd(block[0], n), math.ceil(n / block[0]) * block[0]
-        joined["scale"] = _regrid(
-            joined["scale"], [range(n), range(up_start, up_start + n)], 1, block[0], rows
-        )
-        block = rows, block[1]
-    if "input_scale" in joined:
-        joined["input_scale"] = joined["input_scale"].amax(1)
-    return dataclasses.replace(gate, shape=(experts, 2 * n, k), block=block, **joined)  # type: ignore[arg-type]
+        rows = math.gcd(block[0], n)
+        tensors["scale"], block = _regrid(tensors["scale"], [range(n)], 1, block[0], rows), (rows, block[1])
+    paired = {name: tensor.view(count // 2, -1, *tensor.shape[2:]) for name, tensor in tensors.items()}
+    if "input_scale" in paired:
+        paired["input_scale"] = paired["input_scale"].amax(1)
+    return dataclasses.replace(halves, shape=(count // 2, 2 * n, k), block=block, **paired)  # type: ignore[arg-type]

@@ -132,7 +132,7 @@ class Matrix:
             overall = (
                 parts["global_scale"] if "global_scale" in parts else 1 / parts["global_divisor"].float()
             )
-            overall = overall.reshape(1, -1)
+            overall = overall.reshape(1, -1).repeat(1, self.halves if overall.numel() == 1 else 1)
             return ExpertWeights.nvfp4(
                 data.view(torch.uint8), scale, overall, bias, interleaved=self.interleaved
             )

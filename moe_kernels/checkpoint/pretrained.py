@@ -10,7 +10,7 @@ from tqdm.auto import tqdm
 
 from ..checks import FLOATS, check_choice
 from ..layer import FusedMoE
-from ..partition import WHOLE, Part, cut_w2, cut_w13, join_gate_up
+from ..partition import WHOLE, Part, cut_w2, cut_w13, pair_up
 from ..routing import Routing
 from ..weights import ExpertWeights
 from .description import read_description
@@ -24,16 +24,25 @@ Device = torch.device | str
 Expert = tuple[list[Matrix], Matrix]  # gate and up, as one matrix or two; down
 
 
-def _stack(read: Callable[[int], ExpertWeights], experts: range, device: Device, label: str) -> ExpertWeights:
-    """Reads an expert at a time into its place, so that memory holds the stack and one expert more."""
+def _layout(weights: ExpertWeights) -> object:
+    return weights.block, {name: (tensor.dtype, tensor.shape) for name, tensor in weights.tensors().items()}
+
+
+def _stack(
+    matrices: list[tuple[Matrix, int]],
+    read: Callable[[Matrix, int], ExpertWeights],
+    device: Device,
+    label: str,
+) -> ExpertWeights:
+    """Reads a matrix at a time into its place, so that memory holds the stack and one matrix more."""
     stack = None
-    for place, expert in enumerate(tqdm(experts, label, unit="expert", leave=False, disable=None)):
-        one = read(expert)
+    for place, (matrix, expert) in enumerate(tqdm(matrices, label, unit="matrix", leave=False, disable=None)):
+        one = read(matrix, expert)
         if stack is None:
-            stack = one.map(lambda tensor: tensor.new_empty(len(experts), *tensor.shape[1:], device=device))
+            stack = one.map(lambda tensor: tensor.new_empty(len(matrices), *tensor.shape[1:], device=device))
             layout = _layout(one)
         if _layout(one) != layout:
-            raise ValueError(f"expert {expert} is stored as {one}, unlike the experts before it")
+            raise matrix.entries["data"].error("is not stored like the matrices before it")
         for name, tensor in one.tensors().items():
             getattr(stack, name)[place] = tensor[0]
         del one, tensor
@@ -41,10 +50,6 @@ def _stack(read: Callable[[int], ExpertWeights], experts: range, device: Device,
     if stack.input_scale is not None:
         stack.input_scale.fill_(stack.input_scale.max())
     return stack
-
-
-def _layout(weights: ExpertWeights) -> object:
-    return weights.block, {name: (tensor.dtype, tensor.shape) for name, tensor in weights.tensors().items()}
 
 
 class Checkpoint:
@@ -109,26 +114,22 @@ class Checkpoint:
         )
 
     def _weights(
-        self, found: dict[int, Expert], experts: range, part: Part, device: Device, dtype: torch.dtype
+        self, found: dict[int, Expert], part: Part, device: Device, dtype: torch.dtype
     ) -> tuple[ExpertWeights, ExpertWeights]:
         def read(matrix: Matrix, expert: int) -> ExpertWeights:
             return matrix.read(expert, matrix.scheme(self.model._schemes), dtype)
 
-        def w13(expert: int) -> ExpertWeights:
-            halves = [read(matrix, expert) for matrix in found[expert][0]]
-            return cut_w13(functools.reduce(join_gate_up, halves), channels, gated=True)
+        def read_up(matrix: Matrix, expert: int) -> ExpertWeights:
+            return cut_w13(read(matrix, expert), channels, gated=matrix.halves == 2)
 
-        def w2(expert: int) -> ExpertWeights:
-            return cut_w2(read(found[expert][1], expert), channels)
+        def read_down(matrix: Matrix, expert: int) -> ExpertWeights:
+            return cut_w2(read(matrix, expert), channels)
 
-        down = found[experts[0]][1]
+        gate_up, down = next(iter(found.values()))
         channels = part.channels(down.k, down.format)
-        try:
-            return _stack(w13, experts, device, "gate and up"), _stack(w2, experts, device, "down")
-        except CheckpointError:
-            raise
-        except ValueError as error:
-            raise CheckpointError(f"{down.entries['data'].path}: {error}") from None
+        w13 = _stack([(m, e) for e in found for m in found[e][0]], read_up, device, "gate and up")
+        w2 = _stack([(found[e][1], e) for e in found], read_down, device, "down")
+        return pair_up(w13) if len(gate_up) == 2 else w13, w2
 
     def _vector(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
         entry = self._tensors[name]
@@ -155,14 +156,19 @@ class Checkpoint:
 
     def _shared_expert(
         self, prefix: str, device: Device, dtype: torch.dtype, options: dict[str, Any]
-    ) -> FusedMoE:
+    ) -> FusedMoE | None:
         """A layer of one expert, so that it has every format, and its gate is a routing weight."""
         family, own = self._family, f"{prefix}{self._family.shared}"
+        if not self.model.shared_intermediate:
+            stored = [self._tensors[name] for name in self._tensors.under(own)] if family.shared else []
+            if surplus := [entry for entry in stored if 0 not in entry.shape]:
+                raise surplus[0].error("config.json says there is no shared expert")
+            return None
         expert = self._expert(
             own, self._tensors.under(own), family.shared_names, self.model.shared_intermediate
         )
         weights, options = (
-            self._weights({0: expert}, range(1), WHOLE, device, dtype),
+            self._weights({0: expert}, WHOLE, device, dtype),
             self._options(expert[1], options),
         )
         if family.shared_gate is None:
@@ -173,7 +179,7 @@ class Checkpoint:
     def experts(self, layer: int, device: Device, dtype: torch.dtype) -> tuple[ExpertWeights, ExpertWeights]:
         """`w13` and `w2` alone."""
         experts = range(self.model.experts)
-        return self._weights(self._routed(self._prefix(layer), experts), experts, WHOLE, device, dtype)
+        return self._weights(self._routed(self._prefix(layer), experts), WHOLE, device, dtype)
 
     def layer(
         self, layer: int | None, part: Part, device: Device, dtype: torch.dtype | None, **options: Any
@@ -189,8 +195,8 @@ class Checkpoint:
         if family.score_bias is not None:
             bias = self._vector(block + family.score_bias, (model.experts,))
             routing = dataclasses.replace(routing, bias=bias.to(device))
-        shared = self._shared_expert(prefix, device, dtype, options) if model.shared_intermediate else None
-        weights = self._weights(found, experts, part, device, dtype)
+        shared = self._shared_expert(prefix, device, dtype, options)
+        weights = self._weights(found, part, device, dtype)
         return FusedMoE(
             *weights, routing, router=router, shared_expert=shared, **self._options(down, options)
         )

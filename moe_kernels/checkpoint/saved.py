@@ -104,6 +104,8 @@ class _Reader:
     def weights(self, prefix: str, format: str, block: list[int] | None, interleaved: bool) -> ExpertWeights:
         check_choice("format", format, ("dense", "fp8", "nvfp4", "mxfp4"))
         tensors = self.tensors(prefix)
+        if "data" not in tensors:
+            raise ValueError(f"{prefix}data is missing")
         for name in tensors:
             check_choice(f"a tensor after {prefix}", name, TENSOR_NAMES)
         options = {} if block is None else {"block": tuple(block)}

@@ -95,7 +95,7 @@ def _read(name: str, parent: nn.Module, experts: Any, source: Checkpoint | None)
 
 
 def _in_format(weights: ExpertWeights, format: str | None) -> ExpertWeights:
-    if format in (None, weights.format, f"fp8-{weights.granularity}"):
+    if format in (None, weights.format, f"{weights.format}-{weights.granularity}"):
         return weights.map(torch.Tensor.contiguous)
     assert format is not None
     values = weights.data if weights.format == "dense" else weights.dequantize()

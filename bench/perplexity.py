@@ -1,0 +1,46 @@
+"""A model's perplexity on a text, with its experts in each weight format."""
+
+import argparse
+from pathlib import Path
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from moe_kernels.adapters.transformers import convert
+from moe_kernels.cli import arguments
+from moe_kernels.weights import QUANTIZED_FORMATS
+
+
+@torch.no_grad()
+def perplexity(model: torch.nn.Module, windows: torch.Tensor) -> float:
+    losses = [model(ids[None], labels=ids[None], use_cache=False).loss for ids in windows]
+    return torch.stack(losses).mean().exp().item()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add, formats = parser.add_argument, ("bf16", *QUANTIZED_FORMATS)
+    add("text", type=Path, help="a UTF-8 file; runs of white space count as one space")
+    add("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
+    add("--formats", nargs="+", choices=formats, default=formats)
+    add("--windows", type=arguments.positive, default=4, help="spread evenly over the text")
+    add("--length", type=arguments.positive, default=512, help="tokens in a window")
+    add("--dtype", choices=("bfloat16", "float32"), default="bfloat16", help="of the activations")
+    add("--device", type=arguments.device, default="auto")
+    args = parser.parse_args()
+
+    text = " ".join(args.text.read_text(encoding="utf-8-sig").split())
+    ids = AutoTokenizer.from_pretrained(args.model)(text, return_tensors="pt", verbose=False).input_ids[0]
+    if (share := len(ids) // args.windows) < args.length:
+        parser.error(f"{args.text} has {len(ids)} tokens, fewer than {args.windows} windows of {args.length}")
+    start = (share - args.length) // 2
+    windows = ids[: share * args.windows].view(args.windows, share)[:, start : start + args.length]
+    for format in args.formats:
+        model = AutoModelForCausalLM.from_pretrained(args.model, dtype=args.dtype).to(args.device)
+        convert(model, None if format == "bf16" else format)
+        print(f"{format:12} {perplexity(model, windows.to(args.device)):.3f}", flush=True)
+        del model
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,181 @@
+"""Files as users have them: harmless differences load the same, and faults name the file and the cause."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from tiny_families import edit_json, edit_tensors, tiny_model
+
+from moe_kernels import FusedMoE
+from moe_kernels.checkpoint import CheckpointError
+
+INDEX, ROUTER = "model.safetensors.index.json", "model.layers.1.mlp.gate.weight"
+POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 2669283096\n"
+
+
+@pytest.fixture(scope="module")
+def originals(tmp_path_factory):
+    root, model = tmp_path_factory.mktemp("originals"), tiny_model("deepseek_v3")
+    model.save_pretrained(root / "single")
+    model.save_pretrained(root / "sharded", max_shard_size="100KB")
+    return root
+
+
+@pytest.fixture
+def single(originals, tmp_path):
+    return shutil.copytree(originals / "single", tmp_path / "a modèl")
+
+
+@pytest.fixture
+def sharded(originals, tmp_path):
+    return shutil.copytree(originals / "sharded", tmp_path / "model")
+
+
+def assert_loads(folder, originals):
+    x = torch.linspace(-1, 1, 192).view(3, 64)
+    assert torch.equal(FusedMoE.from_pretrained(folder)(x), FusedMoE.from_pretrained(originals / "single")(x))
+
+
+def assert_refused(folder, message, **options):
+    with pytest.raises(CheckpointError, match=message):
+        FusedMoE.from_pretrained(folder, **options)
+
+
+def router_shard(folder):
+    return folder / json.loads((folder / INDEX).read_text())["weight_map"][ROUTER]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("name", ["config.json", INDEX])
+def test_json_saved_on_windows(sharded, originals, name, encoding):
+    path = sharded / name
+    path.write_bytes(path.read_text().replace("\n", "\r\n").encode(encoding))
+    assert_loads(sharded, originals)
+
+
+def test_a_nested_text_config(single, originals):
+    path = single / "config.json"
+    path.write_text(
+        json.dumps({"model_type": "vision", "hidden_size": 7, "text_config": json.loads(path.read_text())})
+    )
+    assert_loads(single, originals)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "dbrx"}, "model_type dbrx is not a known family; these are: deepseek_v3"),
+        ({"hidden_size": None}, "hidden_size is missing"),
+        ({"hidden_size": "64"}, "hidden_size: expected an integer, got '64'"),
+        ({"norm_topk_prob": "false"}, "norm_topk_prob: expected true or false"),
+        ({"routed_scaling_factor": float("nan")}, "routed_scaling_factor: expected a number"),
+        ({"num_hidden_layers": 10**12}, "num_hidden_layers: expected an integer from 1 to"),
+        ({"n_routed_experts": 0}, "this model has no layer with experts"),
+        ({"n_group": 3}, "groups: expected a divisor of the 8 experts"),
+        ({"scoring_func": "softmax"}, "scoring_func: expected sigmoid"),
+        ({"hidden_act": "mish"}, "hidden_act mish is not supported"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quant_method awq is not supported"),
+        (
+            {"quantization_config": {"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}},
+            "quant_algo W4A8_AWQ",
+        ),
+        (
+            {
+                "quantization_config": {
+                    "quant_method": "compressed-tensors",
+                    "format": "pack-quantized",
+                    "config_groups": {"g": {"weights": {"type": "int", "num_bits": 4}}},
+                }
+            },
+            "compressed-tensors format pack-quantized is not supported",
+        ),
+    ],
+)
+def test_a_config_that_cannot_be_served(single, changes, message):
+    edit_json(single / "config.json", **changes)
+    assert_refused(single, rf"config\.json: {message}")
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (
+            {"moe_intermediate_size": 64},
+            r"expected \[128, 64\] for an expert, from config.json, got \[64, 64\]",
+        ),
+        ({"n_routed_experts": 4}, "config.json says there are 4 experts"),
+        ({"n_routed_experts": 12}, "has no weights for model.layers.1.mlp.experts.8.gate_proj"),
+        ({"n_shared_experts": 0}, "config.json says there is no shared expert"),
+    ],
+)
+def test_a_config_that_disagrees_with_the_tensors(single, changes, message):
+    edit_json(single / "config.json", **changes)
+    assert_refused(single, rf"model\.safetensors: .*{message}")
+
+
+@pytest.mark.parametrize(
+    ("name", "damage", "message"),
+    [
+        ("config.json", lambda old: old[:-20], "not valid JSON"),
+        ("config.json", lambda old: b"[" * 100_000, "not valid JSON"),
+        ("config.json", lambda old: b"[]", "expected a JSON object"),
+        ("config.json", lambda old: old + b" " * (16 << 20), r"\d+ bytes is over the limit"),
+        ("config.json", lambda old: POINTER, "a Git LFS pointer"),
+        ("model.safetensors", lambda old: POINTER, "a Git LFS pointer"),
+        ("model.safetensors", lambda old: b"", "truncated"),
+        ("model.safetensors", lambda old: old[:100], "truncated"),
+        ("model.safetensors", lambda old: old[:-1], "truncated"),
+        ("model.safetensors", lambda old: b"<!DOCTYPE html>", "not a safetensors file"),
+        ("model.safetensors", lambda old: b"\xff" * 8 + old[8:], r"a header of \d+ bytes is over the limit"),
+        ("model.safetensors", lambda old: old.replace(b"shape", b"shope"), ".*no valid shape"),
+        (
+            "model.safetensors",
+            lambda old: old.replace(b'"F32"', b'"F16"'),
+            ".*bytes do not make a F16 tensor",
+        ),
+    ],
+)
+def test_a_damaged_file(single, name, damage, message):
+    (single / name).write_bytes(damage((single / name).read_bytes()))
+    assert_refused(single, f"{name}: {message}")
+
+
+@pytest.mark.parametrize(
+    ("layer", "cause"), [(0, "is dense"), (2, "is no MoE layer"), (-1, "is no MoE layer")]
+)
+def test_a_layer_without_experts(single, layer, cause):
+    assert_refused(single, f"config.json: layer {layer} {cause}; the layers with experts are 1", layer=layer)
+
+
+def test_missing_things(single, sharded, tmp_path):
+    assert_refused(tmp_path / "nothing", "nothing: no such folder")
+    assert_refused(tmp_path, "config.json: no such file")
+    assert_refused(single / "config.json", "expected a model's folder or hub name, got a file")
+    edit_tensors(single, lambda tensors: tensors.pop("model.layers.1.mlp.gate.e_score_correction_bias"))
+    assert_refused(single, "model.safetensors: has no tensor .*e_score_correction_bias")
+    (single / "model.safetensors").rename(single / "pytorch_model.bin")
+    assert_refused(single, "pickled weights are never read")
+    (shard := router_shard(sharded)).unlink()
+    assert_refused(sharded, f"{shard.name}: this shard is missing")
+
+
+def test_an_index_cannot_name_a_file_outside_its_model(sharded, tmp_path):
+    outside = shutil.copy(router_shard(sharded), tmp_path / "outside.safetensors")
+    (sharded / "link.safetensors").symlink_to(outside)
+    shard_of = json.loads((sharded / INDEX).read_text())["weight_map"]
+    for name in (str(outside), "../outside.safetensors", "link.safetensors"):
+        edit_json(sharded / INDEX, weight_map=shard_of | {ROUTER: name})
+        assert_refused(sharded, f"{INDEX}: .* outside the model")
+    edit_json(sharded / INDEX, weight_map=shard_of | {ROUTER: "weights.bin"})
+    assert_refused(sharded, "is not a safetensors file")
+
+
+def test_the_links_of_the_hubs_cache_are_followed(sharded, originals, tmp_path):
+    snapshot, blobs = tmp_path / "models--a--b/snapshots/0123", tmp_path / "models--a--b/blobs"
+    snapshot.mkdir(parents=True)
+    blobs.mkdir()
+    for number, path in enumerate(list(sharded.iterdir())):
+        path.rename(blobs / str(number))
+        (snapshot / path.name).symlink_to(f"../../blobs/{number}")
+    assert_loads(snapshot, originals)
