@@ -69,8 +69,9 @@ def probes(target, weights, gains, dtype, columns):
 
 def batches(target):
     """(tokens to each expert, the rows of each call)"""
-    singles = [slice(t, t + 1) for t in range(0, EXPERTS, 31 if target.interpreted else 1)]
-    return [(1, singles), (2, [slice(None)]), *[(SIZE, [slice(None)])] * (not target.interpreted)]
+    if target.interpreted:  # too slow for more than a sample
+        return [(1, [slice(0, None, 15)])]
+    return [(1, [slice(t, t + 1) for t in range(EXPERTS)]), (2, [slice(None)]), (SIZE, [slice(None)])]
 
 
 def test_the_table_leaves_nothing_out(format, dtype):
