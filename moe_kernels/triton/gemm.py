@@ -1,7 +1,7 @@
 """The grouped GEMM. A program multiplies one tile of an expert's tokens by one tile of its weight rows."""
 
 import functools
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import triton
@@ -13,7 +13,7 @@ from ..weights import ExpertWeights
 from .activation import activate, activate_gated
 from .chip import Chip
 from .decode import decode_fp8, decode_mxfp4, decode_nvfp4
-from .launch import Launch, ceil_div, follow_predecessor
+from .launch import Launch, as_constant, ceil_div, follow_predecessor
 from .numerics import dot, narrow, widen
 from .plan import ENTRY
 from .tiles import FP4_GROUPS, Tile, choose_tile, tallest_tile
@@ -22,8 +22,7 @@ _BAND = tl.constexpr(16)  # token tiles that pass over the weights together, and
 _RUN = tl.constexpr(8)  # gate rows, then as many up rows: an MMA gives rows 8 apart to one thread
 
 
-@dataclass(frozen=True)
-class Matrices:
+class Matrices(NamedTuple):
     """A `WeightSpec` as the kernel reads it. Strides count elements of the stored type."""
 
     format: str
@@ -226,7 +225,7 @@ class Projection:
     """One stack of weights and its activation, for tokens of one dtype on one chip."""
 
     def __init__(self, spec: WeightSpec, activation: Activation, dtype: torch.dtype, chip: Chip) -> None:
-        self.activation, self.chip = activation, chip
+        self.activation, self.chip = as_constant(activation), chip
         # mxfp4's range exceeds fp16's. tf32 holds both operands exactly.
         widened = spec.format == "mxfp4" and dtype == torch.float16
         operand = torch.float32 if widened else dtype

@@ -1,5 +1,8 @@
 """A kernel launch as a value, so that it can be compiled for a chip that is not there."""
 
+import collections
+import dataclasses
+import functools
 import threading
 from typing import Any, NamedTuple
 
@@ -47,6 +50,13 @@ def follow_predecessor(CHAINED: tl.constexpr) -> None:
     if CHAINED:
         gdc_wait()
         gdc_launch_dependents()
+
+
+@functools.cache
+def as_constant(record: Any) -> tuple[object, ...]:
+    """A dataclass as a named tuple: under a compile hook, such as vLLM's, Triton writes constants as JSON."""
+    fields = dataclasses.asdict(record)
+    return collections.namedtuple(type(record).__name__, fields)(**fields)
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -57,7 +57,7 @@ class Layer:
         routing = self.problem.routing
         schedule = self._schedule(max(tokens, 1), routing.experts if routing else self.problem.w2.experts)
         up, down = (str(dtype).removeprefix("torch.") for dtype in (self.up_dtype, self.down_dtype))
-        return f"tokens x rows x depth: up {schedule.up} on {up}, down {schedule.down} on {down}"
+        return f"up {schedule.up.describe()} on {up}, down {schedule.down.describe()} on {down}"
 
     def __call__(self, call: LayerCall) -> None:
         for launch in self.launches(call):

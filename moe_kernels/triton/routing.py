@@ -8,7 +8,7 @@ import triton.language as tl
 
 from ..backend import LayerCall, LayerProblem
 from .chip import Chip
-from .launch import Launch, ceil_div, ceil_power_of_2, follow_predecessor
+from .launch import Launch, as_constant, ceil_div, ceil_power_of_2, follow_predecessor
 from .numerics import FLOAT32_TINY, widen
 from .plan import write_entries
 
@@ -155,7 +155,13 @@ def choose(problem: LayerProblem, call: LayerCall, choice: Choice, chip: Chip) -
         groups, members = ceil_power_of_2(groups), ceil_power_of_2(routing.experts // groups)
     tokens, map_size = len(call.x), 0 if call.expert_map is None else len(call.expert_map)
     tensors = (call.logits, call.score_bias, call.ids, call.weights, call.expert_map, *choice)
-    constants = (routing, groups, members, problem.top_k, ceil_power_of_2(problem.top_k))
+    constants = (
+        routing and as_constant(routing),
+        groups,
+        members,
+        problem.top_k,
+        ceil_power_of_2(problem.top_k),
+    )
     return Launch(
         _choose,
         ceil_div(tokens, chip.tokens_per_program),

@@ -4,7 +4,7 @@ The sizes follow the pattern of vLLM's tuning tables for the H100 and H200. Ligh
 reading weights, and want several small programs on each processor; heavy loads want one large tile.
 """
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -17,8 +17,7 @@ _MIN_DEPTH = 32  # one fp8 MMA, and one mxfp4 group
 _MAX_STAGES = 6
 
 
-@dataclass(frozen=True)
-class Tile:
+class Tile(NamedTuple):
     tokens: int
     rows: int  # of the weights, gate and up together
     depth: int  # columns of K in one step
@@ -26,8 +25,8 @@ class Tile:
     stages: int
     weights_first: bool  # the weights are the MMA's left operand, which may come from registers
 
-    def __str__(self) -> str:
-        return f"{self.tokens}x{self.rows}x{self.depth} ({self.warps} warps, {self.stages} stages)"
+    def describe(self) -> str:
+        return f"{self.tokens} tokens x {self.rows} rows x {self.depth} deep ({self.stages} stages)"
 
 
 def token_tile(pairs: int, experts: int, *, batch_invariant: bool = False) -> int:

@@ -6,7 +6,7 @@ from oracle import SILU
 from targets import TOP_2
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
-from triton.runtime.jit import create_function_from_signature
+from triton.runtime.jit import create_function_from_signature, serialize_specialization_data
 
 from moe_kernels import ExpertWeights
 from moe_kernels.backend import LayerCall, LayerProblem, MatmulProblem
@@ -32,6 +32,7 @@ def compile_launch(launch, chip):
     backend, kernel, keywords = make_backend(target), launch.kernel, launch.options(chip)
     bind = create_function_from_signature(kernel.signature, kernel.params, backend)
     options, *source = kernel._pack_args(backend, keywords, *bind(*launch.arguments, **keywords))
+    serialize_specialization_data(kernel.__name__, *source, options, "")  # as under a compile hook
     return triton.compile(ASTSource(kernel, *source), target=target, options=options.__dict__)
 
 

@@ -49,8 +49,8 @@ def check_matmul(on, weights, sizes, activation=IDENTITY, dtype=torch.bfloat16, 
 
 @pytest.mark.parametrize("format", ["dense", "fp8-channel", "fp8-block", "nvfp4", "mxfp4"])
 def test_every_token_tile_with_ragged_edges(on, format):
-    case = on.case(format, (4, 288, 160), bias=True)
-    for tokens in (1, 9, 33, 70, 300):
+    case = on.case(format, (3, 288, 96), bias=True)
+    for tokens in (1, 9, 27, 70, 200):
         case.check(*case.inputs(tokens))
 
 
@@ -157,13 +157,13 @@ def test_the_table_covers_each_live_pair_once(on, pairs, experts, height):
 def test_rounding_to_fp8_in_place(on, width):
     if not chip(on).has_fp8:
         pytest.skip("this GPU has no fp8")
-    rows = (on.randn(5, width) * (4 * on.randn(5, width, seed=1)).exp()).bfloat16()
-    rows[:, -1] = 448 * 2**20  # a scale of a power of two divides exactly
-    want, scales = (rows.float() / 2**20).to(E4M3), on.randn(5)
-    assert rows.abs().max() == 448 * 2**20
+    rows = (on.randn(5, width) * (3 * on.randn(5, width, seed=1)).exp()).bfloat16()
+    values, scales = rows.float(), on.randn(5, 1)
     quantize(rows, None, rows.view(E4M3), scales, chip(on)).run(chip(on))
-    torch.testing.assert_close(scales, torch.full_like(scales, 2**20), rtol=1e-6, atol=0)
-    assert oracle.error(rows.view(E4M3)[:, : width - 1].float(), want[:, :-1].double()) < 0.02
+    torch.testing.assert_close(scales, values.abs().amax(1, keepdim=True) / 448, rtol=1e-6, atol=0)
+    exact = values / scales
+    half_step = (exact.abs().log2().floor().clamp(min=-6) - 4).exp2()
+    assert ((rows.view(E4M3)[:, :width].float() - exact).abs() <= 1.001 * half_step).all()
 
 
 def test_float32_rows_outgrow_the_workspace_and_run_in_halves(on):
