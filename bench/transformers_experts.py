@@ -133,9 +133,8 @@ def main() -> int:
         print(f"experts, {tokens} tokens: {row['difference']:.2%} from grouped_mm's result")
     for name in ("moe_kernels", "grouped_mm"):
         rates = report["tokens_per_second"][name] = tokens_per_second(model, args, name)
-        print(
-            f"{args.layers} layers on {name}: prefill {rates['prefill']:.0f}, decode {rates['decode']:.1f} tokens/s"
-        )
+        shown = ", ".join(f"{phase} {rate:.1f}" for phase, rate in rates.items())
+        print(f"{args.layers} layers on {name}, tokens/s: {shown}")
     if args.json:
         args.json.write_text(json.dumps(report, indent=1))
     # Each result is within 1% of float32.
