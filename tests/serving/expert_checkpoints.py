@@ -145,7 +145,7 @@ def addresses(served, layer):
 
 
 def captured(function, *arguments):
-    """A replay of `function` that takes new values for its arguments. Nothing is called before the capture."""
+    """A replay of `function` from a CUDA graph, which takes new values for its arguments."""
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         out = function(*arguments)

@@ -1,0 +1,17 @@
+#!/usr/bin/env bash
+# The adapter against the real vLLM, in an environment of its own. Its CUDA wheel imports beside a CPU-only
+# torch once it is installed without its GPU dependencies.
+set -euo pipefail
+unset PYTHONDONTWRITEBYTECODE # four processes import vLLM
+export OMP_NUM_THREADS=1
+
+python -m venv .venv-vllm
+install() { .venv-vllm/bin/pip install --quiet --no-compile --disable-pip-version-check "$@"; }
+install torch==2.13.0
+install triton==3.9.0 transformers==5.17.0 compressed-tensors==0.20.1 xgrammar==0.2.9 apache-tvm-ffi==0.1.11 \
+    'llguidance<1.8' openai==2.25.0 fastapi==0.136.1 oss-harmony aiohttp cachetools cbor2 cloudpickle einops \
+    msgspec orjson partial-json-parser pillow prometheus-client psutil py-cpuinfo pybase64 pyzmq requests \
+    uvloop pytest
+install --no-deps vllm==0.35.0 --editable .
+
+.venv-vllm/bin/python -m pytest -q -m 'slow and not hopper' tests/serving/test_vllm_*.py

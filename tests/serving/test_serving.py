@@ -1,0 +1,148 @@
+"""What the two adapters share, and their entry points. Needs neither framework."""
+
+import logging
+import subprocess
+import sys
+from pathlib import Path
+
+import oracle
+import pytest
+import torch
+from expert_checkpoints import addresses, held_bytes, repack_fp4
+
+import moe_kernels_plugins
+from moe_kernels import Routing
+from moe_kernels.adapters.serving import policy
+from moe_kernels.adapters.serving.experts import ServedExperts, check_limits
+from moe_kernels.adapters.serving.parameters import Encoding
+from moe_kernels.backend import Declined
+
+ROUTING = Routing(2)
+X, LOGITS = oracle.randn(5, 96, dtype=torch.bfloat16), oracle.randn(5, 4, seed=1)
+
+
+def random_experts(format, seed=0):
+    """Neither width fills the blocks of the repacked layout."""
+    return oracle.random_experts(format, 4, 96, 160, bias=True, seed=seed)
+
+
+def loaded(projections):
+    """A module with the parameters of a framework's layer."""
+    layer, suffixes = (
+        torch.nn.Module(),
+        {"data": "weight", "scale": "weight_scale", "global_scale": "weight_scale_2"},
+    )
+    for prefix, weights in zip(("w13", "w2"), projections, strict=True):
+        for field, tensor in weights.tensors().items():
+            parameter = torch.nn.Parameter(tensor.clone(), requires_grad=False)
+            layer.register_parameter(f"{prefix}_{suffixes.get(field, field)}", parameter)
+    return layer
+
+
+def serve(layer, format):
+    options = {
+        "dtype": torch.bfloat16,
+        "activation": oracle.SILU,
+        "weight_input": False,
+        "batch_invariant": False,
+    }
+    return ServedExperts(layer, Encoding(format), Encoding(format), name="layers.3", **options)
+
+
+def update(layer, served, projections):
+    served.restore(layer)
+    for name, parameter in loaded(projections).named_parameters():
+        getattr(layer, name).data.copy_(parameter)
+
+
+@pytest.fixture(autouse=True)
+def _repacking(monkeypatch):
+    monkeypatch.setenv("MOE_KERNELS_BACKEND", "torch")
+    repack_fp4(monkeypatch)
+
+
+@pytest.mark.parametrize("format", ["dense", "nvfp4", "mxfp4"])
+def test_one_copy_stays_in_one_place_through_an_update(format):
+    layer, new = loaded(random_experts(format)), random_experts(format, seed=1)
+    served = serve(layer, format)
+    served.prepare(layer, 2, ROUTING, 4)
+    before = addresses(served, layer)
+    update(layer, served, new)
+    served.prepare(layer, 2, ROUTING, 4)
+    assert oracle.error(served.moe(layer, X, LOGITS, ROUTING), oracle.moe(X, LOGITS, *new, ROUTING)) < 0.01
+    assert addresses(served, layer) == before
+    assert held_bytes(layer) < 1.001 * sum(weights.nbytes for weights in served.weights(layer))
+
+
+def test_an_update_works_after_the_parameters_were_moved():
+    layer, new = loaded(random_experts("nvfp4")), random_experts("nvfp4", seed=1)
+    served = serve(layer, "nvfp4")
+    served.prepare(layer, 2)
+    for parameter in layer.parameters():
+        parameter.data = parameter.data.clone()
+    update(layer, served, new)
+    served.prepare(layer, 2)
+    assert oracle.error(served.moe(layer, X, LOGITS, ROUTING), oracle.moe(X, LOGITS, *new, ROUTING)) < 0.01
+
+
+def test_a_call_before_or_during_loading_raises():
+    layer = loaded(random_experts("nvfp4"))
+    served = serve(layer, "nvfp4")
+    with pytest.raises(RuntimeError, match="before its weights were loaded"):
+        served.moe(layer, X, LOGITS, ROUTING)
+    served.prepare(layer, 2)
+    served.restore(layer)
+    with pytest.raises(RuntimeError, match="w13_weight is being reloaded"):
+        served.moe(layer, X, LOGITS, ROUTING)
+
+
+def test_an_update_that_needs_another_layout_raises():
+    layer, new = loaded(random_experts("mxfp4")), random_experts("mxfp4", seed=1)
+    served = serve(layer, "mxfp4")
+    served.prepare(layer, 2)
+    new[0].scale[0, 0, 0] -= 40
+    update(layer, served, new)
+    with pytest.raises(Declined, match=r"layers\.3: .*another layout"):
+        served.prepare(layer, 2)
+
+
+def test_one_line_counts_the_layers_by_their_fate(caplog, monkeypatch):
+    monkeypatch.delenv("MOE_KERNELS_BACKEND")
+    layer = loaded(random_experts("dense"))
+    served = serve(layer, "dense")
+    served.prepare(layer, 2)
+    policy.report(logging.getLogger("test"), "vLLM", [served, "LoRA", served, "two\nlines", "LoRA"])
+    (record,) = caplog.records
+    assert record.levelname == "WARNING"
+    assert record.message.startswith(
+        f"moe_kernels serves 2 of 5 MoE layers: 2 on {served.backend} (cutlass: "
+    )
+    assert record.message.endswith("), 2 left to vLLM (LoRA), 1 left to vLLM (two lines)")
+    assert policy.summary("vLLM", []) == "moe_kernels serves 0 of 0 MoE layers"
+
+
+@pytest.mark.parametrize(
+    "layer", [(torch.float64, 8, 2), (torch.bfloat16, 4096, 2), (torch.bfloat16, 64, 33)]
+)
+def test_layers_beyond_our_limits_are_left_before_any_weight_exists(layer):
+    with pytest.raises(policy.Unserved):
+        check_limits(*layer)
+
+
+def test_a_mistyped_switch_is_not_taken_for_off(monkeypatch):
+    monkeypatch.setenv("MOE_KERNELS", "yes please")
+    with pytest.raises(ValueError, match="MOE_KERNELS: expected 0 or 1, got 'yes please'"):
+        moe_kernels_plugins.vllm()
+
+
+def test_without_the_switch_the_entry_points_import_nothing(monkeypatch):
+    monkeypatch.delenv("MOE_KERNELS", raising=False)
+    program = """
+import sys, types, moe_kernels_plugins as plugins
+plugins.vllm()
+plugins._sglang_published(None, types.SimpleNamespace(moe_runner_backend="auto"), role="scheduler")
+assert not {"torch", "moe_kernels", "vllm", "sglang"} & sys.modules.keys()
+"""
+    subprocess.run(
+        [sys.executable, "-c", program], check=True, cwd=Path(moe_kernels_plugins.__file__).parents[1]
+    )
