@@ -1,6 +1,8 @@
 """Fast mixture-of-experts layers and grouped GEMMs. Names outside `__all__` are unstable."""
 
 from .activation import Activation
+from .backend import Declined
+from .dispatch import FallbackWarning
 from .functional import fused_experts, fused_moe
 from .gemm import grouped_mm
 from .layer import FusedMoE
@@ -12,7 +14,9 @@ from .workspace import workspace_bytes
 
 __all__ = [
     "Activation",
+    "Declined",
     "ExpertWeights",
+    "FallbackWarning",
     "FusedMoE",
     "Routing",
     "__version__",

@@ -1,5 +1,6 @@
 """Asks each back end in turn whether it can serve, and keeps the reasons of those that cannot."""
 
+import contextlib
 import dataclasses
 import functools
 import importlib
@@ -14,6 +15,7 @@ import torch
 from .backend import Backend, Declined, LayerKernel, LayerProblem, MatmulKernel, MatmulProblem
 from .checks import check_choice
 from .formats import as_checkpoint
+from .formats.stored import CHECKPOINT
 from .memory import made_current
 from .weights import ExpertWeights
 
@@ -38,10 +40,11 @@ class Choice(Generic[Served]):
 
 def resolve(backend: str) -> str:
     """MOE_KERNELS_BACKEND stands in for "auto"."""
-    check_choice("backend", backend, _REQUESTS)
-    if backend == "auto":
-        backend = os.environ.get("MOE_KERNELS_BACKEND") or "auto"
-        check_choice("MOE_KERNELS_BACKEND", backend, _REQUESTS)
+    if backend != "auto":
+        check_choice("backend", backend, _REQUESTS)
+    elif forced := os.environ.get("MOE_KERNELS_BACKEND"):
+        check_choice("MOE_KERNELS_BACKEND", forced, _REQUESTS)
+        return forced
     return backend
 
 
@@ -107,6 +110,10 @@ def prepare_layer(
     """Both projections in the layout of the first back end that serves the whole layer."""
 
     def ask(name: str) -> tuple[ExpertWeights, ExpertWeights]:
+        if name != "torch" and CHECKPOINT not in (w13.layout, w2.layout):  # torch reads any, but slowly
+            with contextlib.suppress(Declined):
+                _layer_kernel(problem, name)
+                return w13, w2
         up, down = (_load(name).prepare(as_checkpoint(weights)) for weights in (w13, w2))
         _layer_kernel(dataclasses.replace(problem, w13=up.spec(), w2=down.spec()), name)
         return up, down

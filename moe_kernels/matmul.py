@@ -22,14 +22,16 @@ def result_shape(
     """Checks that the operands fit together."""
     (groups, n, k), device = weights.shape, weights.device
     dtypes = (weights.data.dtype,) if weights.format == "dense" else FLOATS
-    check_tensor("a", a, dtypes, (groups, "M", k) if offs is None else ("M", k), device)
+    shape = a.shape
+    if offs is None or len(shape) != 2 or shape[1] != k or a.dtype not in dtypes or a.device != device:
+        check_tensor("a", a, dtypes, (groups, "M", k) if offs is None else ("M", k), device)
     if activation.gated and n % 2:
         raise ValueError(f"b: expected an even N for a gated activation, got {n}")
     width = n // 2 if activation.gated else n
     if offs is None:
-        return groups, a.shape[1], width
+        return groups, shape[1], width
     check_tensor("offs", offs, INTEGERS, (groups,), device)
-    return a.shape[0], width
+    return shape[0], width
 
 
 def run(
@@ -58,7 +60,7 @@ def run(
     if out is not None and is_packed(out) and not overlap(out, a):
         result = out
     else:
-        result = a.new_empty(shape, dtype=out_dtype)
+        result = a.new_empty(*shape) if out_dtype == a.dtype else a.new_empty(*shape, dtype=out_dtype)
     if rows:
         if offs is None:
             ends = torch.arange(shape[1], rows + 1, shape[1], dtype=torch.int32, device=device)
@@ -66,7 +68,7 @@ def run(
         else:
             ends = offs.contiguous() if offs.dtype == torch.int32 else offs.clamp(0, rows).int()
             products = result
-        if a.is_cuda and device.index != torch.cuda.current_device():
+        if a.is_cuda and device.index != torch._C._cuda_getDevice():
             with made_current(device):
                 kernel(a, weights, ends, products)
         else:

@@ -139,7 +139,7 @@ class Runner:
 
         sums = result if flat else result.view(-1, hidden)
         call = LayerCall(rows, w13, w2, sums, logits, score_bias, weights, ids, expert_map, workspace)
-        if 0 < tokens <= self.chunk and (self._gpu is None or self._gpu == torch.cuda.current_device()):
+        if 0 < tokens <= self.chunk and (self._gpu is None or self._gpu == torch._C._cuda_getDevice()):
             self._kernel(call)
         elif tokens:
             with made_current(device):
