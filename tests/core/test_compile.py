@@ -76,8 +76,8 @@ def test_opcheck(target, format):
 
 
 @SOME_FORMATS
-def test_one_full_graph_serves_every_token_count(target, format, monkeypatch):
-    monkeypatch.setattr(torch._dynamo.config, "error_on_recompile", True)
+@torch._dynamo.config.patch(error_on_recompile=True)
+def test_one_full_graph_serves_every_token_count(target, format):
     case, offs = target.case(format), target.tensor([0, 1, 1, 2, 3, 3, 4, 60])
     for eager, extra in ((Everything(case.layer), ()), (functions(case), (offs,))):
         compiled = torch.compile(eager, backend="aot_eager", fullgraph=True, dynamic=True)
