@@ -33,10 +33,12 @@ class Config:
             if default is _REQUIRED:
                 raise self.error(f"{key} is missing")
             return default
-        value = self.values[key]
+        value: Any = self.values[key]
         if kind in (int, float) and type(value) in (int, float) and abs(value) < 2**53:
             value = kind(value) if kind is float or value == math.floor(value) else value
-        if type(value) is not kind or (kind is float and not math.isfinite(value)):
+        if (kind is float and isinstance(value, float) and not math.isfinite(value)) or type(
+            value
+        ) is not kind:
             raise self.error(f"{key}: expected {_KINDS.get(kind, 'an object')}, got {value!r:.80}")
         return value
 

@@ -80,7 +80,8 @@ class ModelFiles:
         if relative.suffix != ".safetensors":
             raise CheckpointError(f"{index}: {name!r} is not a safetensors file, and nothing else is read")
         if (path := self.find(name)) is None:
-            raise CheckpointError(f"{self.name}/{name}: this shard is missing, though {index.name} names it")
+            absent = "is missing" if self._folder else "came from neither the hub nor its cache"
+            raise CheckpointError(f"{self.name}/{name}: this shard {absent}, though {index.name} names it")
         if self._folder is not None and not _stays_inside(path, self._folder):
             raise CheckpointError(f"{index}: {name!r} is a link to {path.resolve()}, outside the model")
         return path

@@ -109,9 +109,8 @@ class Checkpoint:
         roots = tuple(block + name.partition(".")[0] for name in family.stacked)
         names = [name for name in names if name.startswith(roots)]
         stacking = {"stacked": model.experts, "transposed": family.transposed}
-        return dict.fromkeys(
-            experts, self._expert(block, names, family.stacked, model.intermediate, **stacking)
-        )
+        stack = self._expert(block, names, family.stacked, model.intermediate, **stacking)
+        return dict.fromkeys(experts, stack)
 
     def _weights(
         self, found: dict[int, Expert], part: Part, device: Device, dtype: torch.dtype
@@ -131,7 +130,7 @@ class Checkpoint:
         w2 = _stack([(found[e][1], e) for e in found], read_down, device, "down")
         return pair_up(w13) if len(gate_up) == 2 else w13, w2
 
-    def _vector(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
+    def _unquantized(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
         entry = self._tensors[name]
         if entry.shape != shape or entry.dtype not in FLOATS:
             raise entry.error(
@@ -140,18 +139,17 @@ class Checkpoint:
         return entry.read()
 
     def _router(self, name: str, experts: int, device: Device, dtype: torch.dtype, float32: bool) -> Router:
-        weight = self._vector(f"{name}.weight", (experts, self.model.hidden))
-        float32 = float32 or weight.dtype == torch.float32 != self.model.dtype
+        weight = self._unquantized(f"{name}.weight", (experts, self.model.hidden))
+        float32 = float32 or weight.dtype == torch.float32 != self.model.dtype  # kept so on purpose
         dtype = torch.float32 if float32 else dtype
         biased = self._family.biased or f"{name}.bias" in self._tensors
-        bias = self._vector(f"{name}.bias", (experts,)).to(device, dtype) if biased else None
+        bias = self._unquantized(f"{name}.bias", (experts,)).to(device, dtype) if biased else None
         return Router(weight.to(device, dtype), bias, float32=float32)
 
     def _options(self, down: Matrix, options: dict[str, Any]) -> dict[str, Any]:
         scheme = down.scheme(self.model._schemes)
-        precision = options.get("activation_precision") or (
-            "16bit" if scheme and scheme.weight_only else None
-        )
+        default = "16bit" if scheme and scheme.weight_only else None
+        precision = options.get("activation_precision") or default
         return options | {"activation": self.model.activation, "activation_precision": precision}
 
     def _shared_expert(
@@ -164,13 +162,10 @@ class Checkpoint:
             if surplus := [entry for entry in stored if 0 not in entry.shape]:
                 raise surplus[0].error("config.json says there is no shared expert")
             return None
-        expert = self._expert(
-            own, self._tensors.under(own), family.shared_names, self.model.shared_intermediate
-        )
-        weights, options = (
-            self._weights({0: expert}, WHOLE, device, dtype),
-            self._options(expert[1], options),
-        )
+        width = self.model.shared_intermediate
+        expert = self._expert(own, self._tensors.under(own), family.shared_names, width)
+        weights = self._weights({0: expert}, WHOLE, device, dtype)
+        options = self._options(expert[1], options)
         if family.shared_gate is None:
             return FusedMoE(*weights, Routing(1), router=AlwaysOn(), **options)
         gate = self._router(prefix + family.shared_gate, 1, device, dtype, float32=False)
@@ -193,7 +188,7 @@ class Checkpoint:
         dtype = dtype or (down.entries["data"].dtype if down.format == "dense" else model.dtype)
         router = self._router(block + family.router, model.experts, device, dtype, family.float32_router)
         if family.score_bias is not None:
-            bias = self._vector(block + family.score_bias, (model.experts,))
+            bias = self._unquantized(block + family.score_bias, (model.experts,))
             routing = dataclasses.replace(routing, bias=bias.to(device))
         shared = self._shared_expert(prefix, device, dtype, options)
         weights = self._weights(found, part, device, dtype)

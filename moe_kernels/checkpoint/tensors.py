@@ -5,6 +5,7 @@ copy. Plain reads keep a process's memory at the size of the layer.
 """
 
 import math
+import mmap
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,13 @@ _DTYPES = {
 }
 
 
+def _bytes(count: int) -> torch.Tensor:
+    """Large buffers are pages of their own, which go back to the system at once. `malloc` hoards them."""
+    if count < 1 << 20:
+        return torch.empty(count, dtype=torch.uint8, device="cpu")
+    return torch.frombuffer(mmap.mmap(-1, count, access=mmap.ACCESS_COPY), dtype=torch.uint8)
+
+
 @dataclass(frozen=True)
 class Entry:
     """A tensor on disk."""
@@ -50,7 +58,7 @@ class Entry:
         return Entry(self.path, self.name, self.dtype, self.shape[1:], self.offset + index * step)
 
     def read(self) -> torch.Tensor:
-        data = torch.empty(math.prod(self.shape) * self.dtype.itemsize, dtype=torch.uint8, device="cpu")
+        data = _bytes(math.prod(self.shape) * self.dtype.itemsize)
         with self.path.open("rb") as file:
             file.seek(self.offset)
             if file.readinto(data.numpy().data) != len(data):

@@ -49,7 +49,8 @@ def _model_layer(args: argparse.Namespace) -> FusedMoE:
     else:
         layer = checkpoint.from_pretrained(args.model, layer=args.layer, device=args.device, backend="torch")
     return FusedMoE(
-        *(_in_format(weights, args.format) for weights in (layer.w13, layer.w2)),
+        _in_format(layer.w13, args.format),
+        _in_format(layer.w2, args.format),
         layer.routing,
         activation=layer.activation,
         router=layer.router,
@@ -100,6 +101,8 @@ def run(args: argparse.Namespace) -> int:
         worst = max(worst, error)
     print("\nerror: relative L2 against float32. PyTorch: its grouped_mm chain in bf16.")
     print("floor: the longer of reading the chosen experts once and of doing the arithmetic.")
+    if layer.backend == "torch":
+        print("The torch back end is there to be right everywhere; the fast ones need a GPU.")
     if worst > bound:
         print(
             f"moe-kernels: error: {worst:.2%} from float32 is beyond the bound of {bound:.0%}",

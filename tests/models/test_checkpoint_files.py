@@ -5,12 +5,14 @@ import shutil
 
 import pytest
 import torch
+from huggingface_hub import constants
 from tiny_families import edit_json, edit_tensors, tiny_model
 
 from moe_kernels import FusedMoE
 from moe_kernels.checkpoint import CheckpointError
 
 INDEX, ROUTER = "model.safetensors.index.json", "model.layers.1.mlp.gate.weight"
+COMMIT = "0123456789" * 4
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 2669283096\n"
 
 
@@ -171,11 +173,20 @@ def test_an_index_cannot_name_a_file_outside_its_model(sharded, tmp_path):
     assert_refused(sharded, "is not a safetensors file")
 
 
-def test_the_links_of_the_hubs_cache_are_followed(sharded, originals, tmp_path):
-    snapshot, blobs = tmp_path / "models--a--b/snapshots/0123", tmp_path / "models--a--b/blobs"
+def test_the_hubs_cache_serves_by_folder_and_by_name(sharded, originals, tmp_path, monkeypatch):
+    snapshot, blobs = tmp_path / "models--a--b/snapshots" / COMMIT, tmp_path / "models--a--b/blobs"
     snapshot.mkdir(parents=True)
     blobs.mkdir()
     for number, path in enumerate(list(sharded.iterdir())):
         path.rename(blobs / str(number))
         (snapshot / path.name).symlink_to(f"../../blobs/{number}")
     assert_loads(snapshot, originals)
+
+    (blobs.parent / "refs").mkdir()
+    (blobs.parent / "refs/main").write_text(COMMIT)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert_loads("a/b", originals)
+    assert_refused("a/c", "a/c: not a folder, and neither the hub nor its cache gave config.json")
+    router_shard(snapshot).unlink()
+    assert_refused("a/b", "this shard came from neither the hub nor its cache")

@@ -96,6 +96,37 @@ def test_modelopts_own_config_file(folder):
     load_and_check(folder, values, "nvfp4")
 
 
+def fp8_channels(matrix):
+    weights = ExpertWeights.quantize(matrix[None], "fp8-channel")
+    return {"weight": weights.data[0], "weight_scale": weights.scale[0]}, oracle.matrix(weights, 0)
+
+
+def fp8_blocks_in_4d(matrix):
+    tensors, values = fp8_blocks(matrix)
+    return {
+        "weight": tensors["weight"],
+        "weight_scale": tensors["weight_scale_inv"][:, None, :, None],
+    }, values
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "pack", "format"),
+    [
+        ("W4A16_NVFP4", nvfp4, "nvfp4"),
+        ("FP8_PER_CHANNEL_PER_TOKEN", fp8_channels, "fp8-channel"),
+        ("FP8_PB_WO", fp8_blocks_in_4d, "fp8-block"),
+    ],
+)
+def test_modelopts_other_algorithms_in_a_mixed_model(folder, algorithm, pack, format):
+    layers = {"model.layers.1.self_attn.o_proj": "INT4_AWQ", "model.layers.1.mlp.experts": algorithm}
+    declared = {
+        "quant_algo": "MIXED_PRECISION",
+        "quantized_layers": {k: {"quant_algo": v} for k, v in layers.items()},
+    }
+    layer = load_and_check(folder, quantize_files(folder, pack, declared), format)
+    assert layer.activation_precision == ("16bit" if algorithm == "FP8_PB_WO" else None)
+
+
 def test_a_shared_expert_may_stay_unquantised(folder):
     def routed_only(matrix):
         return ({"weight": matrix}, matrix) if 384 in matrix.shape else nvfp4(matrix)

@@ -1,12 +1,16 @@
 """Files written by compressed-tensors and by ModelOpt hold the values that those libraries decode."""
 
+import json
+
 import oracle
 import pytest
 import torch
 from safetensors.torch import load_file
 from tiny_families import assert_holds, quantize_files, tiny_model
+from transformers import AutoModelForCausalLM
 
 from moe_kernels import FusedMoE, checkpoint
+from moe_kernels.adapters.transformers import convert
 
 pytestmark = pytest.mark.slow
 EXPERT = "model.layers.0.mlp.experts.{}"
@@ -15,6 +19,13 @@ EXPERT = "model.layers.0.mlp.experts.{}"
 @pytest.fixture
 def model():
     return tiny_model("qwen3_moe", hidden_size=256, moe_intermediate_size=128, num_hidden_layers=1)
+
+
+def edit_group(folder, **changes):
+    config = json.loads((folder / "config.json").read_text())
+    for group in config["quantization_config"]["config_groups"].values():
+        group.update(changes)
+    (folder / "config.json").write_text(json.dumps(config))
 
 
 def calibrate(linear):
@@ -33,18 +44,8 @@ def calibrate(linear):
             getattr(linear, name).data.fill_(0.25)
 
 
-@pytest.mark.parametrize(
-    ("preset", "format"),
-    [
-        ("FP8", "fp8-tensor"),
-        ("FP8_DYNAMIC", "fp8-channel"),
-        ("FP8_BLOCK", "fp8-block"),
-        ("NVFP4", "nvfp4"),
-        ("NVFP4A16", "nvfp4"),
-        ("MXFP4A16", "mxfp4"),
-    ],
-)
-def test_compressed_tensors(model, preset, format, tmp_path):
+def save_compressed(model, preset, folder):
+    """Returns the values that the library decodes."""
     pytest.importorskip("compressed_tensors", reason="needs compressed-tensors; see .ci/steps/models.sh")
     from compressed_tensors.compressors import ModelCompressor
     from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
@@ -62,13 +63,47 @@ def test_compressed_tensors(model, preset, format, tmp_path):
         compressors[-1].decompress_model(holder)
         return packed, holder[0].weight.data
 
-    model.save_pretrained(tmp_path)
-    values = quantize_files(tmp_path, pack, None)
-    compressors[0].update_config(tmp_path)
+    model.save_pretrained(folder)
+    values = quantize_files(folder, pack, None)
+    compressors[0].update_config(folder)
+    return values
+
+
+@pytest.mark.parametrize(
+    ("preset", "format"),
+    [
+        ("FP8", "fp8-tensor"),
+        ("FP8_DYNAMIC", "fp8-channel"),
+        ("FP8_BLOCK", "fp8-block"),
+        ("NVFP4", "nvfp4"),
+        ("NVFP4A16", "nvfp4"),
+        ("MXFP4A16", "mxfp4"),
+    ],
+)
+def test_compressed_tensors(model, preset, format, tmp_path):
+    values = save_compressed(model, preset, tmp_path)
     layer, description = FusedMoE.from_pretrained(tmp_path), checkpoint.describe(tmp_path)
     assert_holds(layer, values, EXPERT, rtol=2**-7 if "fp4" in format else 1e-6)  # it decodes FP4 in bf16
     assert description.format == format
     assert [w.spec() for w in description.empty_weights()] == [layer.w13.spec(), layer.w2.spec()]
+
+
+@pytest.mark.parametrize("precision", [None, "16bit"])
+def test_fp8_meant_for_weights_alone_keeps_16_bit_activations(model, precision, tmp_path):
+    save_compressed(model, "FP8_DYNAMIC", tmp_path)
+    if precision:
+        edit_group(tmp_path, input_activations=None)
+    assert FusedMoE.from_pretrained(tmp_path).activation_precision == precision
+
+
+def test_convert_packs_again_what_transformers_expanded(model, tmp_path):
+    values = save_compressed(model, "NVFP4A16", tmp_path)
+    edit_group(tmp_path, targets=["re:.*experts.*_proj$"])
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert convert(loaded) == 1
+    layer = loaded.model.layers[0].mlp.experts.layer
+    assert layer.w2.format == "nvfp4"
+    assert_holds(layer, values, EXPERT, rtol=2**-7)
 
 
 @pytest.mark.parametrize(

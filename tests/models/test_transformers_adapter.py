@@ -147,8 +147,14 @@ def test_training_raises(trained):
 
 
 @pytest.mark.parametrize("converted", [False, True])
-@pytest.mark.parametrize("compiler", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("device", "compiler"),
+    [
+        ("cpu", "eager"),
+        pytest.param("cpu", "inductor", marks=pytest.mark.slow),
+        pytest.param("cuda", "eager", marks=pytest.mark.gpu),  # in bf16, Inductor's roundings change tokens
+    ],
+)
 def test_generation_compiles_whole_with_a_static_cache(device, compiler, converted):
     dtype = torch.float32 if device == "cpu" else torch.bfloat16
     model = served(tiny_model("qwen3_moe", num_hidden_layers=1, **USUAL).to(device, dtype))

@@ -1,6 +1,7 @@
 """Replaces a loaded model's experts with prepared, and if asked quantised, ones."""
 
 import contextlib
+import dataclasses
 import logging
 import re
 import warnings
@@ -57,17 +58,20 @@ def _packed(source: Checkpoint, name: str, device: torch.device, dtype: torch.dt
 
 def _same_values(packed: ExpertWeights, loaded: ExpertWeights) -> bool:
     """False if the weights were changed after loading, as by merging an adapter."""
-    if (packed.shape, loaded.format) != (loaded.shape, "dense") or (packed.bias is None) != (
-        loaded.bias is None
-    ):
+    if packed.shape != loaded.shape or (packed.bias is None) != (loaded.bias is None):
         return False
-    if packed.bias is not None and not torch.equal(packed.bias, loaded.bias.to(packed.bias.dtype)):  # type: ignore[union-attr]
+    if packed.bias is not None and loaded.bias is not None and (packed.bias != loaded.bias).any():
         return False
-    # A loader may round each scale to the model's dtype before it multiplies.
-    rounding = 2 * max(torch.finfo(loaded.data.dtype).eps, 1e-6)
-    return all(
-        torch.allclose(formats.decode(packed, expert), matrix.float(), rtol=rounding, atol=1e-7)
-        for expert, matrix in enumerate(loaded.data)
+    readings = [packed]
+    if packed.global_scale is not None:  # Transformers 5.17 loses those of compressed-tensors' experts
+        readings.append(dataclasses.replace(packed, global_scale=torch.ones_like(packed.global_scale)))
+    # Loaders decode in bf16. Zeros must match exactly, and those show even a slight change.
+    return any(
+        all(
+            torch.allclose(formats.decode(reading, expert), matrix.float(), rtol=2**-6, atol=1e-7)
+            for expert, matrix in enumerate(loaded.data)
+        )
+        for reading in readings
     )
 
 
@@ -86,7 +90,7 @@ def _read(name: str, parent: nn.Module, experts: Any, source: Checkpoint | None)
     if (activation := activation_of(experts)) is None:
         raise _Unserved("the kernels do not know its gate")
     w13, w2 = (weights.map(torch.Tensor.detach) for weights in weights_of(experts))
-    if source is not None and w2.format == "dense":
+    if source is not None and w13.format == w2.format == "dense":
         packed = _packed(source, name, w2.device, w2.data.dtype)
         if all(map(_same_values, packed, (w13, w2))):
             return packed, activation

@@ -37,7 +37,7 @@ def _guess(function: Any, gated: bool, constants: tuple[float | None, ...]) -> A
 @functools.cache
 def _matches(kind: Any, function: Any, interleaved: bool, constants: tuple[float | None, ...]) -> bool:
     """Tries the class's own gate on a grid of gate and up values that reaches beyond any clamp."""
-    attributes = dict(zip(_CONSTANTS, constants, strict=True))
+    attributes: dict[str, Any] = dict(zip(_CONSTANTS, constants, strict=True))
     if function is not None:
         attributes["act_fn"] = function if isinstance(function, FunctionType) else function()
     steps = torch.logspace(-2, 4, 25, dtype=torch.float64, device="cpu")
