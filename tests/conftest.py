@@ -1,3 +1,6 @@
+import collections
+import itertools
+
 import pytest
 import torch
 from targets import EVERY_TARGET, GPU_TARGETS, TORCH
@@ -5,6 +8,7 @@ from targets import EVERY_TARGET, GPU_TARGETS, TORCH
 
 def pytest_addoption(parser):
     parser.addoption("--exhaustive", action="store_true", help="run the exhaustive cases on every back end")
+    parser.addoption("--every", type=int, default=1, metavar="N", help="run every Nth case of each test")
 
 
 def _missing():
@@ -21,11 +25,18 @@ def _builds_kernels(item):
     return parameters.get("target", parameters.get("gpu_target", TORCH)) != TORCH
 
 
+@pytest.hookimpl(trylast=True)  # after -k and -m
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--exhaustive"):
-        left = [item for item in items if item.get_closest_marker("exhaustive") and _builds_kernels(item)]
-        config.hook.pytest_deselected(items=left)
-        items[:] = [item for item in items if item not in left]
+    places = collections.defaultdict(itertools.count)
+
+    def is_wanted(item):
+        if item.get_closest_marker("exhaustive") and _builds_kernels(item) and not config.option.exhaustive:
+            return False
+        return next(places[item.nodeid.partition("[")[0]]) % config.option.every == 0
+
+    wanted = {item: is_wanted(item) for item in items}
+    config.hook.pytest_deselected(items=[item for item in items if not wanted[item]])
+    items[:] = filter(wanted.get, items)
     for marker, reason in _missing().items():
         for item in items:
             if reason and item.get_closest_marker(marker):

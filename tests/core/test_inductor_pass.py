@@ -31,7 +31,7 @@ def operands(target):
     """a, b, offs, bias"""
     weights = oracle.random_weights("dense", 5, 160, 160, device=target.device, bias=True)
     a = target.randn(80, 160, dtype=torch.bfloat16, seed=50)
-    return a, weights.data.mT, target.tensor([16, 16, 32, 64, 80], torch.int32), weights.bias[0].clone()
+    return a, weights.data.mT, target.tensor([16, 32, 48, 64, 80], torch.int32), weights.bias[0].clone()
 
 
 def compile_and_compare(function, *inputs):
