@@ -8,6 +8,9 @@
 
 #include <cfloat>
 #include <cstdint>
+#include <cute/arch/copy_sm75.hpp>
+#include <cute/arch/copy_sm90_desc.hpp>
+#include <cute/arch/mma_sm80.hpp>
 #include <type_traits>
 
 #define MOE_DEVICE __device__ __forceinline__
@@ -19,6 +22,8 @@ using fp16 = cutlass::half_t;
 using e4m3 = cutlass::float_e4m3_t;
 
 constexpr uint32_t kAllLanes = 0xffffffff;
+constexpr uint64_t kEvictNormal = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
+constexpr uint64_t kEvictFirst = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_FIRST);
 constexpr int kQuantGroup = 128;  // hidden channels that share one fp8 scale
 
 __host__ __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
@@ -61,12 +66,28 @@ MOE_DEVICE float2 unpack(uint32_t pair) {
 template <class Element>
 using Pair = std::conditional_t<std::is_same_v<Element, bf16>, __nv_bfloat162, __half2>;
 
-// Weights are read once: they bypass L1, and bring the rest of their line into L2.
+// Sum 2h + b of lane 4g + t is weight row g + 8h, token 2t + b.
+template <class Element>
+MOE_DEVICE void mma_16x8x16(const uint4& weights, uint32_t tokens_low, uint32_t tokens_high, float* d) {
+  using Atom = std::conditional_t<std::is_same_v<Element, bf16>, cute::SM80_16x8x16_F32BF16BF16F32_TN,
+                                  cute::SM80_16x8x16_F32F16F16F32_TN>;
+  Atom::fma(d[0], d[1], d[2], d[3], weights.x, weights.y, weights.z, weights.w, tokens_low, tokens_high, d[0],
+            d[1], d[2], d[3]);
+}
+
+// Four 8x8 matrices of 16-bit elements; lane 8m + r names row r of matrix m.
+MOE_DEVICE uint4 load_matrices(const uint8_t* row) {
+  uint4 v;
+  cute::SM75_U32x4_LDSM_N::copy(*reinterpret_cast<const cute::uint128_t*>(row), v.x, v.y, v.z, v.w);
+  return v;
+}
+
+// Weights are read once: they bypass L1, and are the first to leave L2.
 MOE_DEVICE uint4 load_streaming(const uint8_t* address) {
   uint4 v;
-  asm volatile("ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+  asm volatile("ld.global.nc.L1::no_allocate.L2::cache_hint.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
                : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-               : "l"(address));
+               : "l"(address), "l"(kEvictFirst));
   return v;
 }
 

@@ -21,9 +21,7 @@ struct LayerArgs {
   RoutingArgs routing;
   Weights w13, w2;
   // Python's `Schedule`.
-  int64_t up_variant, down_variant;
-  int64_t up_segments, down_segments;  // of the strip kernels; 0 runs the tile kernels
-  int64_t overlap;                     // down starts on the experts that up has finished
+  int64_t strips, up_variant, down_variant, overlap, weights_read_once, discard_scratch;
 };
 
 class Scratch {
@@ -52,12 +50,12 @@ struct Layer<Router, Up, Down, List<UpTilings...>, List<DownTilings...>, List<Up
   using Element = typename Up::Element;
   using TiledUp = Variants<TileGemm<TileConfig<Up, UpTilings, Role::up, Router::kWeightInput>>...>;
   using TiledDown = Variants<TileGemm<TileConfig<Down, DownTilings, Role::down>>...>;
-  using StripUp = Variants<StripGemm<Up, Router, UpStrips, false>...>;
-  using StripDown = Variants<StripGemm<Down, Router, DownStrips, true>...>;
+  using StripUp = Variants<StripGemm<StripConfig<Up, Router, UpStrips, false>>...>;
+  using StripDown = Variants<StripGemm<StripConfig<Down, Router, DownStrips, true>>...>;
 
   static constexpr int kHidden = Up::kK, kIntermediate = Down::kK, kExperts = Router::kExperts;
   static constexpr bool kFp8 = std::is_same_v<typename Up::Format::Operand, e4m3>;
-  static constexpr auto kRoute = route_kernel < Router, Element, kFp8 ? kHidden : 0 > ;
+  static constexpr auto kRoute = route_kernel<Router, Element, kFp8 * kHidden>;
   static constexpr auto kPlace = place_kernel<Router, kFp8>;
   static constexpr auto kCombine = combine_kernel<Router, Element, kHidden>;
 
@@ -66,20 +64,17 @@ struct Layer<Router, Up, Down, List<UpTilings...>, List<DownTilings...>, List<Up
     allow_shared_memory(kRoute, 0), allow_shared_memory(kPlace, 0), allow_shared_memory(kCombine, 0);
   }
 
-  static void run(const LayerArgs& args) { args.up_segments ? run_strips(args) : run_tiles(args); }
+  static void run(const LayerArgs& args) { args.strips ? run_strips(args) : run_tiles(args); }
 
  private:
   static void run_strips(const LayerArgs& args) {
     const int tokens = args.tokens;
-    uint8_t* h =
-        Scratch(args.scratch, args.scratch_bytes).take<uint8_t>(2 * tokens * Router::kTopK * kIntermediate);
-    StripUp::run(args.up_variant,
-                 StripArgs{args.routing, args.w13, args.x, h, tokens, static_cast<int>(args.up_segments)},
-                 args.device);
-    StripDown::run(
-        args.down_variant,
-        StripArgs{args.routing, args.w2, h, args.out, tokens, static_cast<int>(args.down_segments)},
-        args.device);
+    Scratch scratch(args.scratch, args.scratch_bytes);
+    Slot* slots = scratch.take<Slot>(tokens * Router::kTopK);
+    uint8_t* h = scratch.take<uint8_t>(2 * tokens * Router::kTopK * kIntermediate);
+    StripUp::run(args.up_variant, StripArgs{args.routing, args.w13, args.x, h, slots, tokens}, args.device);
+    StripDown::run(args.down_variant, StripArgs{args.routing, args.w2, h, args.out, slots, tokens},
+                   args.device);
   }
 
   static Plan make_plan(int tokens, Scratch& scratch) {
@@ -104,7 +99,8 @@ struct Layer<Router, Up, Down, List<UpTilings...>, List<DownTilings...>, List<Up
     Scratch scratch(args.scratch, args.scratch_bytes);
     const Plan plan = make_plan(args.tokens, scratch);
     const size_t pairs = plan.tokens * Router::kTopK;
-    uint8_t* h = scratch.take<uint8_t>(pairs * kIntermediate * (kFp8 ? 1 : 2));
+    const size_t h_bytes = pairs * kIntermediate * (kFp8 ? 1 : 2);
+    uint8_t* h = scratch.take<uint8_t>(h_bytes);
     float* h_scales = scratch.take<float>(kFp8 ? pairs * ceil_div(kIntermediate, kQuantGroup) : 0);
     uint8_t* y = scratch.take<uint8_t>(pairs * kHidden * 2);
     auto* progress = reinterpret_cast<Progress<kExperts>*>(plan.progress);
@@ -117,11 +113,12 @@ struct Layer<Router, Up, Down, List<UpTilings...>, List<DownTilings...>, List<Up
     TileArgs up{};
     up.ends = plan.ends, up.rows = pairs;
     up.rows_done = args.overlap ? progress->rows_done : nullptr;
-    up.done_per_row = 2 * ceil_div(Up::kRows, 256);
+    up.done_per_row = 2 * ceil_div(Up::kRows, 256);  // consumers, and tiles of weights
+    up.weights_read_once = args.weights_read_once;
     TileArgs down = up;
 
     up.weights = args.w13, up.tiles_taken = &progress->tiles_taken[0];
-    up.tokens = kFp8 ? plan.quantized : args.x, up.token_of_row = plan.token_of_row,
+    up.tokens = kFp8 ? plan.quantized : args.x, up.token_of_row = plan.token_of_row;
     up.token_scales = plan.row_scale;
     up.output = h, up.output_scales = h_scales, up.static_output_scale = args.w2.input_scale;
     TiledUp::run(args.up_variant, up, args.device);
@@ -130,8 +127,10 @@ struct Layer<Router, Up, Down, List<UpTilings...>, List<DownTilings...>, List<Up
     down.tokens = h, down.token_scales = h_scales, down.output = y;
     TiledDown::run(args.down_variant, down, args.device);
 
-    launch(kCombine, {ceil_div(plan.tokens * (kHidden / 8), kCombineThreads), kCombineThreads}, args.device,
-           plan, reinterpret_cast<const uint4*>(y), reinterpret_cast<uint4*>(args.out));
+    const CombineArgs combine{h, reinterpret_cast<const uint4*>(y), reinterpret_cast<uint4*>(args.out),
+                              static_cast<int>(h_bytes / 128), args.discard_scratch != 0};
+    const int warps = plan.tokens * ceil_div(kHidden, kCombineChannels);
+    launch(kCombine, {ceil_div(warps, kCombineWarps), 32 * kCombineWarps}, args.device, plan, combine);
   }
 };
 

@@ -16,7 +16,7 @@ struct MatmulArgs {
   int64_t rows;
   const int* ends;
   Weights weights;
-  int64_t variant;
+  int64_t variant, weights_read_once;
 };
 
 template <class P, class Tilings>
@@ -31,7 +31,7 @@ struct Matmul<P, List<Tilings...>> {
   static void run(const MatmulArgs& args) {
     TileArgs gemm{};
     gemm.weights = args.weights, gemm.ends = args.ends, gemm.rows = args.rows;
-    gemm.tokens = args.a, gemm.output = args.out;
+    gemm.tokens = args.a, gemm.output = args.out, gemm.weights_read_once = args.weights_read_once;
     Gemm::run(args.variant, gemm, args.device);
   }
 };

@@ -19,7 +19,7 @@ struct RoutingArgs {
 };
 
 // One of a token's kTopK choices. Lane i holds the i-th.
-struct Slot {
+struct alignas(8) Slot {
   int expert;  // local; -1 adds nothing
   float weight;
 };

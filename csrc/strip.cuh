@@ -1,16 +1,14 @@
 // The layer for a few tokens: two launches that stream weights straight into registers, with no plan.
 //
-// Every CTA routes the tokens for itself and keeps their activations in shared memory. A visit is an
-// expert with up to eight of its (token, slot) pairs, the columns of an m16n8k16 MMA. An item is a strip
-// of 16 weight rows in one visit. A CTA has a run of items; each is cut along K into segments, which are
-// dealt to the warps and added in a fixed order. Down's CTAs have whole strips, so they also combine.
+// Every CTA of up routes the tokens for itself; their activations stay in shared memory. An item is a strip
+// of 16 weight rows of one chosen expert; token t is column t of its m16n8k16 MMAs. A CTA has a run of
+// items. Each is cut along K into segments, which are dealt to the warps and added in a fixed order.
+// Down's CTAs have all the experts of their strips, so they also combine.
 #pragma once
 
 #include <cutlass/arch/barrier.h>
 
-#include <cute/arch/copy_sm75.hpp>
 #include <cute/arch/copy_sm90_tma.hpp>
-#include <cute/arch/mma_sm80.hpp>
 
 #include "launch.cuh"
 #include "projection.cuh"
@@ -18,324 +16,317 @@
 
 namespace moe {
 
-constexpr int kMaxStripPairs = 128;
-
 struct StripArgs {
   RoutingArgs routing;
   Weights weights;
   const uint8_t* input;  // up: [tokens, K]; down: [pairs, K]
   void* output;          // up: [pairs, channels]; down: [tokens, channels]
-  int tokens;
-  int segments;  // depends on the token count alone, so a token's bits do not depend on the others' values
+  Slot* slots;           // [pairs]: the routing, from up to down
+  int tokens;            // at most 8, and at most 32 (token, slot) pairs
 };
 
-struct Visits {
-  alignas(16) int16_t expert_of_pair[kMaxStripPairs];
-  float weight_of_pair[kMaxStripPairs];
-  uint8_t visit_of_pair[kMaxStripPairs];
-  int16_t expert[kMaxStripPairs];
-  alignas(8) int8_t pairs[kMaxStripPairs][8];  // -1 in unused columns
-  uint32_t leaders[kMaxStripPairs / 32];       // bit p: pair p is a visit's first
+// Exact below 2^21, at a fifth of the latency of an integer division.
+MOE_DEVICE int quick_div(int dividend, int divisor) { return __fdividef(dividend + 0.5f, divisor); }
 
-  // Returns the number of visits.
-  template <class Router, int kWarps>
-  MOE_DEVICE int build(const RoutingArgs& routing, int tokens) {
-    const int pair = threadIdx.x, count = tokens * Router::kTopK;
-    if (pair < kMaxStripPairs) reinterpret_cast<int64_t*>(pairs)[pair] = -1;
-    for (int token = warp_id(); token < tokens; token += kWarps) {
-      const Slot slot = Router::route(routing, token);
-      if (lane_id() < Router::kTopK) {
-        expert_of_pair[token * Router::kTopK + lane_id()] = slot.expert;
-        weight_of_pair[token * Router::kTopK + lane_id()] = slot.weight;
-      }
+// A visit reads an expert once for all the tokens that chose it. Lane p of every warp describes pair p.
+template <int kTopK>
+class Visits {
+ public:
+  MOE_DEVICE Visits(int expert, int tokens) : expert_(expert), pairs_(1u << lane_id()) {
+    const uint32_t below = pairs_ - 1;
+    if (tokens > 1) {
+      // A token has one column, so its second choice of an expert is a visit of its own.
+      const uint32_t same = __match_any_sync(kAllLanes, expert);
+      const bool repeat = same & below & pairs_of(lane_id() / kTopK);
+      const uint32_t repeats = __ballot_sync(kAllLanes, repeat);
+      if (!repeat) pairs_ = same & ~repeats;
     }
-    __syncthreads();
-
-    const int mine = pair < count ? expert_of_pair[pair] : -1;
-    int column = 0, leader = pair;
-    if (pair < kMaxStripPairs) {
-      for (int first = 0; mine >= 0 && first < pair; first += 8) {
-        const uint4 eight = *reinterpret_cast<const uint4*>(expert_of_pair + first);
-#pragma unroll
-        for (int i = 0; i < 8; ++i) {
-          const bool same = first + i < pair && (word(eight, i / 2) >> i % 2 * 16 & 0xffff) == mine;
-          if (same && column++ % 8 == 0) leader = first + i;
-        }
-      }
-      if ((column %= 8) == 0) leader = pair;
-      leaders[pair / 32] = __ballot_sync(kAllLanes, mine >= 0 && column == 0);
-    }
-    __syncthreads();
-
-    if (mine >= 0) {
-      const int visit = leaders_before(leader);
-      visit_of_pair[pair] = visit, pairs[visit][column] = pair;
-      if (column == 0) expert[visit] = mine;
-    }
-    __syncthreads();
-    return leaders_before(kMaxStripPairs);
+    const uint32_t firsts = __ballot_sync(kAllLanes, expert >= 0 && !(pairs_ & below));
+    count = __popc(firsts);
+    mine = expert < 0 ? -1 : __popc(firsts & ~pairs_ & (pairs_ - 1));
   }
+
+  MOE_DEVICE uint32_t pairs(int visit) const { return __ballot_sync(kAllLanes, mine == visit); }
+  MOE_DEVICE int expert(int visit) const { return __reduce_max_sync(kAllLanes, mine == visit ? expert_ : 0); }
+
+  // Which of a visit's pairs is this token's, or -1.
+  MOE_DEVICE static int pair_of(uint32_t pairs, int token) { return __ffs(pairs & pairs_of(token)) - 1; }
+
+  int count, mine;  // mine: -1 if the pair adds nothing
 
  private:
-  MOE_DEVICE int leaders_before(int pair) const {
-    int count = 0;
-#pragma unroll
-    for (int i = 0; i < kMaxStripPairs / 32; ++i)
-      count += __popc(leaders[i] & __funnelshift_lc(kAllLanes, 0, max(pair - 32 * i, 0)));
-    return count;
+  MOE_DEVICE static uint32_t pairs_of(int token) {
+    return __funnelshift_lc(0, kAllLanes >> (32 - kTopK), token * kTopK);
   }
+
+  int expert_;
+  uint32_t pairs_;
 };
 
-// `Shape` is generated: kWarps, kBatch (units of each row that a lane loads at once) and kCtasPerSm.
-template <class P, class Router, class Shape, bool kDown>
-struct StripGemm {
-  using Format = typename P::Format;
-  using Element = typename P::Element;
-  using Mma = std::conditional_t<std::is_same_v<Element, bf16>, cute::SM80_16x8x16_F32BF16BF16F32_TN,
-                                 cute::SM80_16x8x16_F32F16F16F32_TN>;
+template <int kBatch_, int kSegments_>
+struct Strips {
+  static constexpr int kBatch = kBatch_;        // units of each row that a lane loads at once
+  static constexpr int kSegments = kSegments_;  // parts that K is cut into
+};
 
-  static constexpr int kWarps = Shape::kWarps, kThreads = 32 * kWarps, kBatch = Shape::kBatch,
-                       kCtasPerSm = Shape::kCtasPerSm;
+template <class P_, class Router_, class Shape, bool kDown_>
+struct StripConfig : Shape {
+  using P = P_;
+  using Router = Router_;
+  static constexpr bool kDown = kDown_;
+  static constexpr int kWarps = 16, kThreads = 32 * kWarps;
   static constexpr int kStripChannels = 16 / P::kHalves;  // gated: 8 gate rows, then their 8 up rows
   static constexpr int kStrips = P::kChannels / kStripChannels;
-  static constexpr int kUnits = ceil_div(P::kK, Format::kUnitK);
+  static constexpr int kUnits = ceil_div(P::kK, P::Format::kUnitK);
   static constexpr int kInputStride =
-      2 * kUnits * Format::kUnitK + 16;  // bytes; the 16 spread rows over the banks
-  static constexpr int kMaxSharedBytes = 220 * 1024;
+      2 * kUnits * P::Format::kUnitK + 16;  // the 16 spread rows over the banks
 
   __host__ __device__ static int input_rows(int tokens) { return kDown ? tokens * Router::kTopK : tokens; }
 
-  static void load();
-  static void run(const StripArgs& args, const Device& device);
+  static_assert((Shape::kSegments - 1) * Shape::kBatch < kUnits, "every segment has work");
+};
 
-  const StripArgs& args;
-  Visits& visits;
-  uint8_t* input;   // [input rows][kInputStride]
-  float* partials;  // [strip of this CTA][pair][segment][16 rows]
-  uint32_t visit_count, first_item, items, first_strip;
+template <class C>
+class StripWorker {
+  using P = typename C::P;
+  using Format = typename P::Format;
+  using Element = typename P::Element;
+  static constexpr int kTopK = C::Router::kTopK, kBatch = C::kBatch, kSegments = C::kSegments;
+  // Units under one block scale.
+  static constexpr int kScaleUnits =
+      P::kBlockScales && P::kBlockK / Format::kUnitK % 2 == 0 && kBatch % 2 == 0 && C::kUnits % 2 == 0 ? 2
+                                                                                                       : 1;
 
-  // What a warp has in flight: kBatch units of its task, for the rows g (0) and g + 8 (1) of each lane.
-  struct Batch {
-    uint32_t task, unit, strip, visit;
-    const uint8_t* lines[2];
-    const float* block_scales[2];
-    typename P::RowTerms terms[2];
-    typename Format::StripRow rows[kBatch][2];
-    float scales[kBatch][2];
-  };
-
-  MOE_DEVICE void share_out() {
-    const uint32_t grains = kDown ? kStrips : kStrips * visit_count, grain = kDown ? visit_count : 1;
-    const uint32_t first = grains * blockIdx.x / gridDim.x, last = grains * (blockIdx.x + 1) / gridDim.x;
-    first_item = first * grain, items = (last - first) * grain;
-    first_strip = kDown ? first : first / max(visit_count, 1u);
+ public:
+  MOE_DEVICE StripWorker(const StripArgs& args, const Slot* slots, const uint8_t* input)
+      : args_(args),
+        slots_(slots),
+        input_(input),
+        pair_count_(args.tokens * kTopK),
+        visits_(lane_id() < pair_count_ ? slots[lane_id()].expert : -1, args.tokens) {
+    const int grains = C::kStrips * (C::kDown ? 1 : visits_.count), grain = C::kDown ? visits_.count : 1;
+    const int share = quick_div(grains + gridDim.x - 1, gridDim.x), first = min(share * blockIdx.x, grains);
+    const int count = min(share, grains - first);
+    first_item_ = first * grain, items_ = count * grain;
+    first_strip_ = C::kDown ? first : quick_div(first, visits_.count);
+    strips_ = C::kDown ? count : count ? quick_div(first + count - 1, visits_.count) + 1 - first_strip_ : 0;
   }
 
-  MOE_DEVICE bool start_task(Batch& batch, uint32_t task) const {
-    const uint32_t item = task >> (__ffs(args.segments) - 1);
-    if (item >= items) return false;
-    batch.task = task, batch.unit = (task & (args.segments - 1)) * kBatch;
-    batch.strip = (first_item + item) / visit_count, batch.visit = (first_item + item) % visit_count;
-    const int expert = visits.expert[batch.visit];
+  // Begins to load a segment of an item. False if the CTA has no such task.
+  MOE_DEVICE bool start(uint32_t task) {
+    if (task / kSegments >= items_) return false;
+    const int item = first_item_ + task / kSegments;
+    task_ = task, unit_ = task % kSegments * kBatch, strip_ = quick_div(item, visits_.count);
+    const int visit = item - strip_ * visits_.count, expert = visits_.expert(visit);
+    pairs_ = visits_.pairs(visit);
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       const int half = P::kGated ? h : 0,
-                channel = batch.strip * kStripChannels + (P::kGated ? 0 : 8 * h) + lane_id() / 4;
-      batch.lines[h] = P::line(args.weights, expert, half, channel);
-      batch.terms[h] = P::row_terms(args.weights, expert, half, channel);
-      if constexpr (P::kBlockScales)
-        batch.block_scales[h] = P::block_scales(args.weights, expert, half, channel);
+                channel = strip_ * C::kStripChannels + (P::kGated ? 0 : 8 * h) + lane_id() / 4;
+      lines_[h] = P::line(args_.weights, expert, half, channel);
+      terms_[h] = P::row_terms(args_.weights, expert, half, channel);
+      if constexpr (P::kBlockScales) block_scales_[h] = P::block_scales(args_.weights, expert, half, channel);
     }
     return true;
   }
 
-  // Units under one block scale, where a batch holds whole blocks.
-  static constexpr int kScaleUnits =
-      P::kBlockScales && P::kBlockK / Format::kUnitK % 2 == 0 && kBatch % 2 == 0 && kUnits % 2 == 0 ? 2 : 1;
-
-  MOE_DEVICE static bool exists(uint32_t unit) { return kUnits % kBatch == 0 || unit < kUnits; }
-
-  MOE_DEVICE void fetch(Batch& batch) const {
+  MOE_DEVICE void fetch() {
 #pragma unroll
     for (int i = 0; i < 2 * kBatch; ++i) {
       const int u = i % kBatch, h = i / kBatch;
-      if (!exists(batch.unit + u)) continue;
-      batch.rows[u][h].load(batch.lines[h], batch.unit + u);
+      if (!exists(u)) continue;
+      rows_[u][h].load(lines_[h], unit_ + u);
       if (P::kBlockScales && u % kScaleUnits == 0)
-        batch.scales[u][h] = __ldg(batch.block_scales[h] + (batch.unit + u) * Format::kUnitK / P::kBlockK);
+        scales_[u][h] = __ldg(block_scales_[h] + (unit_ + u) * Format::kUnitK / P::kBlockK);
     }
   }
 
-  // Columns 32 * index onwards of a unit, in the order in which the format's lanes hold them.
-  MOE_DEVICE static uint4 token_fragments(const uint8_t* unit, int index) {
-    uint4 v;
-    if constexpr (Format::kRun == 2) {
-      cute::SM75_U32x4_LDSM_N::copy(
-          *reinterpret_cast<const cute::uint128_t*>(unit + 64 * index + lane_id() / 8 * 16), v.x, v.y, v.z,
-          v.w);
-    } else {
-      v = *reinterpret_cast<const uint4*>(unit + lane_id() % 4 * 2 * Format::kRun + 16 * index);
-    }
-    return v;
-  }
-
-  // Sum 2h + b of lane 4g + t is row g + 8h, column 2t + b.
-  MOE_DEVICE void multiply(const Batch& batch, float (&sums)[4]) const {
-    const int pair = max(visits.pairs[batch.visit][Format::kRun == 2 ? lane_id() % 8 : lane_id() / 4], 0);
-    const uint8_t* row =
-        input + (kDown ? pair : pair / Router::kTopK) * kInputStride + batch.unit * 2 * Format::kUnitK;
-    float partial[4] = {};
-    float (&d)[4] = P::kBlockScales ? partial : sums;
-#pragma unroll
-    for (int u = 0; u < kBatch; ++u) {
-      if (!exists(batch.unit + u)) break;
-#pragma unroll
-      for (int index = 0; index < Format::kUnitK / 32; ++index) {
-        const uint4 tokens = token_fragments(row + u * 2 * Format::kUnitK, index);
-#pragma unroll
-        for (int i = 0; i < 2; ++i) {
-          const uint2 top = batch.rows[u][0].decode(2 * index + i),
-                      bottom = batch.rows[u][1].decode(2 * index + i);
-          Mma::fma(d[0], d[1], d[2], d[3], top.x, bottom.x, top.y, bottom.y, word(tokens, 2 * i),
-                   word(tokens, 2 * i + 1), d[0], d[1], d[2], d[3]);
-        }
-      }
-      if (P::kBlockScales && (u + 1) % kScaleUnits == 0) {
-#pragma unroll
-        for (int i = 0; i < 4; ++i)
-          sums[i] = fmaf(partial[i], batch.scales[u + 1 - kScaleUnits][i / 2], sums[i]), partial[i] = 0.0f;
-      }
+  // Works off the task that has been started and fetched, and all the warp's later ones.
+  MOE_DEVICE void run() {
+    for (float sums[4] = {};; fetch()) {
+      multiply(sums);
+      if ((unit_ += kSegments * kBatch) < C::kUnits) continue;
+      keep(sums);
+      if (!start(task_ + C::kWarps)) return;
     }
   }
 
-  MOE_DEVICE float* partials_of(int strip, int pair) const {
-    return partials + (strip * args.tokens * Router::kTopK + pair) * args.segments * 16;
-  }
-
-  MOE_DEVICE void end_task(const Batch& batch, float (&sums)[4]) const {
-    const int segment = batch.task & (args.segments - 1);
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if (const int pair = visits.pairs[batch.visit][lane_id() % 4 * 2 + i % 2]; pair >= 0) {
-        const float sum = !kDown && Router::kWeightInput ? sums[i] * visits.weight_of_pair[pair] : sums[i];
-        const auto& terms = batch.terms[i / 2];
-        partials_of(batch.strip - first_strip, pair)[16 * segment + i / 2 * 8 + lane_id() / 4] =
-            segment ? terms.scaled(sum) : terms.apply(sum);
-      }
-      sums[i] = 0.0f;
-    }
-  }
-
-  MOE_DEVICE float total(int strip, int pair, int row) const {
-    float sum = 0.0f;
-#pragma unroll 4
-    for (int segment = 0; segment < args.segments; ++segment)
-      sum += partials_of(strip, pair)[16 * segment + row];
-    return sum;
-  }
-
+  // A lane has one pair, and a warp one channel at a time.
   MOE_DEVICE void store_activated() const {
-    const uint32_t pairs = args.tokens * Router::kTopK,
-                   strips = items ? (first_item + items - 1) / visit_count + 1 - first_strip : 0;
-    for (uint32_t i = threadIdx.x; i < strips * pairs * kStripChannels; i += kThreads) {
-      const uint32_t row = i % kStripChannels, pair = i / kStripChannels % pairs,
-                     strip = i / kStripChannels / pairs;
-      const uint32_t item = (first_strip + strip) * visit_count + visits.visit_of_pair[pair];
-      if (visits.expert_of_pair[pair] < 0 || item - first_item >= items) continue;
-      const float value = P::kGated ? P::activate(total(strip, pair, row), total(strip, pair, row + 8))
-                                    : P::activate(total(strip, pair, row));
-      static_cast<Element*>(args.output)[pair * P::kChannels + (first_strip + strip) * kStripChannels + row] =
+    for (int i = warp_id(); i < strips_ * C::kStripChannels; i += C::kWarps) {
+      const int strip = i / C::kStripChannels, row = i % C::kStripChannels, pair = lane_id();
+      const uint32_t item = (first_strip_ + strip) * visits_.count + visits_.mine - first_item_;
+      if (visits_.mine < 0 || item >= items_) continue;
+      const float first = total(strip, pair, row);
+      const float value = P::kGated ? P::activate(first, total(strip, pair, row + 8)) : P::activate(first);
+      static_cast<Element*>(args_.output)[pair * P::kChannels + first_strip_ * C::kStripChannels + i] =
           Element(value);
     }
   }
 
   MOE_DEVICE void store_combined() const {
-    const uint32_t strips = kStrips * (blockIdx.x + 1) / gridDim.x - first_strip;
-    for (uint32_t i = threadIdx.x; i < strips * args.tokens * 16; i += kThreads) {
-      const uint32_t row = i % 16, token = i / 16 % args.tokens, strip = i / 16 / args.tokens;
+    for (int token = warp_id() % 8, i = warp_id() / 8 * 32 + lane_id();
+         token < args_.tokens && i < 16 * strips_; i += C::kWarps / 8 * 32) {
       float sum = 0.0f;
 #pragma unroll
-      for (int slot = 0; slot < Router::kTopK; ++slot) {
-        const int pair = token * Router::kTopK + slot;
+      for (int pair = token * kTopK, slot = 0; slot < kTopK; ++slot, ++pair) {
         const float added =
-            fmaf(Router::kWeightInput ? 1.0f : visits.weight_of_pair[pair], total(strip, pair, row), sum);
-        if (visits.expert_of_pair[pair] >= 0) sum = added;
+            fmaf(C::Router::kWeightInput ? 1.0f : slots_[pair].weight, total(i / 16, pair, i % 16), sum);
+        sum = slots_[pair].expert < 0 ? sum : added;
       }
-      static_cast<Element*>(args.output)[token * P::kChannels + (first_strip + strip) * 16 + row] =
-          Element(sum);
+      static_cast<Element*>(args_.output)[token * P::kChannels + 16 * first_strip_ + i] = Element(sum);
     }
   }
+
+ private:
+  MOE_DEVICE bool exists(int u) const { return C::kUnits % kBatch == 0 || unit_ + u < C::kUnits; }
+
+  // [strip of this CTA][pair][16 rows of each segment, and a word of padding], after the input.
+  MOE_DEVICE float* partials(int strip, int pair) const {
+    const uint8_t* first = input_ + C::input_rows(args_.tokens) * C::kInputStride;
+    return reinterpret_cast<float*>(const_cast<uint8_t*>(first)) +
+           (strip * pair_count_ + pair) * (16 * kSegments + 1);
+  }
+
+  MOE_DEVICE float total(int strip, int pair, int row) const {
+    float sum = partials(strip, pair)[row];
+#pragma unroll
+    for (int segment = 1; segment < kSegments; ++segment) sum += partials(strip, pair)[16 * segment + row];
+    return sum;
+  }
+
+  // Columns 32 * index onwards of a unit, in the order in which the format's lanes hold them.
+  MOE_DEVICE static uint4 token_fragments(const uint8_t* unit, int index) {
+    if constexpr (Format::kRun > 2)
+      return *reinterpret_cast<const uint4*>(unit + lane_id() % 4 * 2 * Format::kRun + 16 * index);
+    return load_matrices(unit + 64 * index + lane_id() / 8 * 16);
+  }
+
+  // Columns without a token take any row.
+  MOE_DEVICE void multiply(float (&sums)[4]) const {
+    const int pair = max(visits_.pair_of(pairs_, Format::kRun > 2 ? lane_id() / 4 : lane_id() % 8), 0);
+    const uint8_t* row =
+        input_ + (C::kDown ? pair : pair / kTopK) * C::kInputStride + unit_ * 2 * Format::kUnitK;
+    float partial[4] = {};
+    float (&d)[4] = P::kBlockScales ? partial : sums;
+#pragma unroll
+    for (int u = 0; u < kBatch; ++u) {
+      if (!exists(u)) break;
+#pragma unroll
+      for (int index = 0; index < Format::kUnitK / 32; ++index) {
+        const uint4 tokens = token_fragments(row + u * 2 * Format::kUnitK, index);
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+          const uint2 top = rows_[u][0].decode(2 * index + i), bottom = rows_[u][1].decode(2 * index + i);
+          mma_16x8x16<Element>({top.x, bottom.x, top.y, bottom.y}, word(tokens, 2 * i),
+                               word(tokens, 2 * i + 1), d);
+        }
+      }
+      if (P::kBlockScales && (u + 1) % kScaleUnits == 0) {
+#pragma unroll
+        for (int i = 0; i < 4; ++i)
+          sums[i] = fmaf(partial[i], scales_[u + 1 - kScaleUnits][i / 2], sums[i]), partial[i] = 0.0f;
+      }
+    }
+  }
+
+  // Moves a finished task's sums to shared memory. The first segment brings the bias.
+  MOE_DEVICE void keep(float (&sums)[4]) const {
+    const int segment = task_ % kSegments;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (const int pair = visits_.pair_of(pairs_, lane_id() % 4 * 2 + i % 2); pair >= 0) {
+        const float sum = !C::kDown && C::Router::kWeightInput ? sums[i] * slots_[pair].weight : sums[i];
+        partials(strip_ - first_strip_, pair)[16 * segment + i / 2 * 8 + lane_id() / 4] =
+            segment ? terms_[i / 2].scaled(sum) : terms_[i / 2].apply(sum);
+      }
+      sums[i] = 0.0f;
+    }
+  }
+
+  const StripArgs& args_;
+  const Slot* slots_;
+  const uint8_t* input_;  // [input rows][kInputStride]
+  const int pair_count_;
+  const Visits<kTopK> visits_;
+  int first_item_, items_, first_strip_, strips_;
+
+  // The warp's task, and the batch of it that is in flight, for the rows g (0) and g + 8 (1) of each lane.
+  uint32_t task_, unit_, strip_, pairs_;
+  const uint8_t* lines_[2];
+  const float* block_scales_[2];
+  typename P::RowTerms terms_[2];
+  typename Format::StripRow rows_[kBatch][2];
+  float scales_[kBatch][2];
 };
 
-template <class Gemm, class P, class Router, bool kDown>
-__global__ __launch_bounds__(Gemm::kThreads,
-                             Gemm::kCtasPerSm) void strip_kernel(const __grid_constant__ StripArgs args) {
-  extern __shared__ __align__(16) uint8_t strip_memory[];
-  __shared__ Visits visits;
+template <class C>
+__global__ __launch_bounds__(C::kThreads, 1) void strip_kernel(const __grid_constant__ StripArgs args) {
   using Barrier = cutlass::arch::ClusterTransactionBarrier;
+  constexpr int kRowBytes = 2 * C::P::kK, kTopK = C::Router::kTopK;
+  extern __shared__ __align__(16) uint8_t input[];
+  __shared__ Slot slots[32];
   __shared__ uint64_t input_arrived;
-  const int rows = Gemm::input_rows(args.tokens);
-  Gemm gemm{args, visits, strip_memory, reinterpret_cast<float*>(strip_memory + rows * Gemm::kInputStride)};
+  const int rows = C::input_rows(args.tokens), warp = warp_id();
 
+  // Up has published the routing before it releases down, so down loads weights while up ends.
+  if (C::kDown && warp == 1 && lane_id() < args.tokens * kTopK)
+    slots[lane_id()] = bit_cast<Slot>(__ldcg(reinterpret_cast<const int2*>(args.slots) + lane_id()));
   if (threadIdx.x == 0) {
     Barrier::init(&input_arrived, 1);
-    Barrier::arrive_and_expect_tx(&input_arrived, rows * 2 * P::kK);
+    Barrier::arrive_and_expect_tx(&input_arrived, rows * kRowBytes);
     cutlass::arch::fence_view_async_shared();
   }
   // Past K, inputs must be zero like the weights.
-  for (int byte = 2 * P::kK; byte < Gemm::kInputStride - 16 && threadIdx.x < rows; byte += 16)
-    *reinterpret_cast<uint4*>(gemm.input + threadIdx.x * Gemm::kInputStride + byte) = {};
+  for (int byte = kRowBytes; byte < C::kInputStride - 16 && threadIdx.x < rows; byte += 16)
+    *reinterpret_cast<uint4*>(input + threadIdx.x * C::kInputStride + byte) = {};
   __syncthreads();
 
   const auto copy_input = [&] {
     wait_for_predecessor();
-    release_successor();
-    // The last warps first, since the first ones route.
-    for (int row = Gemm::kWarps - 1 - warp_id(); row < rows; row += Gemm::kWarps) {
+#pragma unroll 1
+    for (int row = C::kWarps - 1 - warp; row < rows; row += C::kWarps) {  // the first warps route
       if (cute::elect_one_sync())
-        cute::SM90_BULK_COPY_G2S::copy(args.input + row * 2 * P::kK, &input_arrived,
-                                       gemm.input + row * Gemm::kInputStride, 2 * P::kK);
+        cute::SM90_BULK_COPY_G2S::copy(args.input + row * kRowBytes, &input_arrived,
+                                       input + row * C::kInputStride, kRowBytes);
     }
   };
-
-  // Up releases down after its own wait, so down may route, and load its first weights, while up runs.
-  if constexpr (!kDown) copy_input();
-  gemm.visit_count = visits.build<Router, Gemm::kWarps>(args.routing, args.tokens);
-  gemm.share_out();
-  typename Gemm::Batch batch;
-  bool busy = gemm.start_task(batch, warp_id());
-  if (busy) gemm.fetch(batch);
-  if constexpr (kDown) copy_input();
-  Barrier::wait(&input_arrived, 0);
-
-  float sums[4] = {};
-  while (busy) {
-    gemm.multiply(batch, sums);
-    batch.unit += args.segments * Gemm::kBatch;
-    if (batch.unit >= Gemm::kUnits) {
-      gemm.end_task(batch, sums);
-      if (!gemm.start_task(batch, batch.task + Gemm::kWarps)) break;
+  const bool publishes = !C::kDown && blockIdx.x == gridDim.x - 1;  // the CTA with the least work
+  if constexpr (!C::kDown) {
+    copy_input();
+    if (warp < args.tokens) {
+      const Slot slot = C::Router::route(args.routing, warp);
+      if (lane_id() < kTopK) slots[warp * kTopK + lane_id()] = slot;
+      if (lane_id() < kTopK && publishes) args.slots[warp * kTopK + lane_id()] = slot;
     }
-    gemm.fetch(batch);
+    __syncthreads();
   }
+
+  StripWorker<C> worker(args, slots, input);
+  const bool busy = worker.start(warp);
+  if (busy) worker.fetch();
+  if (publishes) __threadfence(), __syncthreads();
+  release_successor();
+  if constexpr (C::kDown) copy_input();
+  Barrier::wait(&input_arrived, 0);
+  if (busy) worker.run();
   __syncthreads();
-  if constexpr (kDown)
-    gemm.store_combined();
+  if constexpr (C::kDown)
+    worker.store_combined();
   else
-    gemm.store_activated();
+    worker.store_activated();
 }
 
-template <class P, class Router, class Shape, bool kDown>
-void StripGemm<P, Router, Shape, kDown>::load() {
-  allow_shared_memory(strip_kernel<StripGemm, P, Router, kDown>, kMaxSharedBytes);
-}
+template <class C>
+struct StripGemm {
+  static void load() { allow_shared_memory(strip_kernel<C>, 220 * 1024); }
 
-template <class P, class Router, class Shape, bool kDown>
-void StripGemm<P, Router, Shape, kDown>::run(const StripArgs& args, const Device& device) {
-  const size_t strips = ceil_div(kStrips, device.sms) + !kDown;  // the most that a CTA touches
-  const size_t bytes =
-      input_rows(args.tokens) * kInputStride + strips * args.tokens * Router::kTopK * args.segments * 64;
-  launch(strip_kernel<StripGemm, P, Router, kDown>, {device.sms, kThreads, bytes}, device, args);
-}
+  static void run(const StripArgs& args, const Device& device) {
+    const size_t strips = ceil_div(C::kStrips, device.sms) + !C::kDown;  // the most that a CTA touches
+    const size_t partials = strips * args.tokens * C::Router::kTopK * (16 * C::kSegments + 1);
+    const size_t bytes = C::input_rows(args.tokens) * C::kInputStride + 4 * partials;
+    launch(strip_kernel<C>, {device.sms, C::kThreads, bytes}, device, args);
+  }
+};
 
 }  // namespace moe

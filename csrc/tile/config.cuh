@@ -16,9 +16,6 @@ enum class Role {
   matmul,  // stands alone; zeroes the rows after the last group
 };
 
-// The tensor maps of tokens and output see rows through a window of this many, which slides so that it
-// ends with the tile's last row. TMA then clips a tile to its expert, at any row.
-constexpr int kWindow = 256;
 constexpr int kBoxTokens = 32;  // rows of one TMA copy, in or out
 
 struct TileArgs {
@@ -35,16 +32,20 @@ struct TileArgs {
   uint8_t* output;
   float* output_scales;  // [channels / 128, rows]
   const float* static_output_scale;
+  bool weights_read_once;  // they are then the first to leave L2
 };
 
-// `Tiling` is generated: kCap (most tokens in a tile), kCluster (CTAs that share a tile's weights) and
-// kCtasPerSm.
+template <int kCap_>
+struct Tiling {
+  static constexpr int kCap = kCap_;  // the most tokens in a tile
+};
+
 template <class P_, class Tiling, Role kRole_, bool kWeightInput = false>
-struct TileConfig : Tiling {
+struct TileConfig {
   using P = P_;
   using Format = typename P::Format;
   using Operand = typename Format::Operand;
-  using Tiling::kCap, Tiling::kCluster, Tiling::kCtasPerSm;
+  static constexpr int kCap = Tiling::kCap;
   static constexpr Role kRole = kRole_;
 
   // One producer warpgroup and two consumers. A tile is two slabs of 128 weight rows (gate and up, if
@@ -66,14 +67,14 @@ struct TileConfig : Tiling {
       P::kBlockScales && P::kBlockK < Format::kStageK ? P::kBlockK : Format::kStageK;
   static constexpr int kPromotions = Format::kStageK / kPromoteK;
 
-  // The gather keeps its rows' offsets in registers, where partial sums leave it room.
-  static constexpr int kProducerRegisters = kCtasPerSm > 1 ? 32 : kGather && !kPromote ? 56 : 40;
-  static constexpr int kConsumerRegisters = ((kCtasPerSm > 1 ? 240 : 504) - kProducerRegisters) / 2;
+  // The gather keeps its rows' offsets in registers, and the widest tiles need all that are left.
+  static constexpr int kProducerRegisters = kGather && !kPromote ? 56 : 40;
+  static constexpr int kConsumerRegisters = (504 - kProducerRegisters) / 2;
 
   static constexpr int kEightRowBytes = Format::kStageLineBytes * 8 / Format::kRowsPerLine;
   static constexpr int kSlabBytes = kSlabRows / 8 * kEightRowBytes;
-  static constexpr int kPanels =
-      Format::kStageK * sizeof(Operand) / 128;  // a panel is 128 bytes of each token
+  // A panel is 128 bytes of each token.
+  static constexpr int kPanels = Format::kStageK * sizeof(Operand) / 128;
   static constexpr int kPanelBytes = kCap * 128;
   static constexpr int kTokenRowBytes = P::kK * sizeof(Operand);
   static constexpr int kBoxBytes = kBoxTokens * 128;
@@ -85,15 +86,16 @@ struct TileConfig : Tiling {
   };
 
   // Stages take what two passes of the epilogue leave, and more passes take the rest.
-  static constexpr int kBudget = (228 / kCtasPerSm - 1) * 1024 - 128;
-  static constexpr int kStageBytes = 2 * kSlabBytes + kPanels * kPanelBytes + sizeof(StageScales) + 56;
+  static constexpr int kBudget = 227 * 1024 - 128;
+  static constexpr int kStageBytes =
+      2 * kSlabBytes + kPanels * kPanelBytes + sizeof(StageScales) + sizeof(Tile) + 3 * 8;
   static constexpr int kPassBytes = 2 * kOutputAtoms * kBoxBytes;
   static constexpr int kStages = (kBudget - 2 * kPassBytes) / kStageBytes;
   static constexpr int kPasses = (kBudget - kStages * kStageBytes) / kPassBytes;
   // The producer is never more tiles ahead than this, so posts need no barrier for their reuse.
   static constexpr int kPosts = kStages + 2;
 
-  static_assert(kCap % kBoxTokens == 0 && kCap <= kWindow && kStages >= 2);
+  static_assert(kCap % kBoxTokens == 0 && kStages >= 2);
 
   struct Shared {
     uint8_t tokens[kStages][kPanels][kPanelBytes];
@@ -102,7 +104,7 @@ struct TileConfig : Tiling {
     StageScales scales[kStages];
     Tile posts[kPosts];
     cutlass::arch::ClusterTransactionBarrier full[kStages];  // producers to consumers
-    cutlass::arch::ClusterBarrier empty[kStages];            // consumers of the cluster to producers
+    cutlass::arch::ClusterBarrier empty[kStages];            // consumers to producers
     cutlass::arch::ClusterBarrier posted[kPosts];            // the scheduler's warp to all others
   };
 

@@ -40,7 +40,7 @@ struct Epilogue {
       if constexpr (C::kQuantizeOutput)
         quantize_out(tile, first);
       else
-        copy_out(tile, first);
+        copy_out(tile, first, first + kBoxTokens >= 2 * kSums);
       pass.advance();
     }
   }
@@ -48,7 +48,7 @@ struct Epilogue {
   // Tells down that this consumer's part of the tile can be read.
   MOE_DEVICE void announce(const Tile& tile) const {
     if (C::kRole != Role::up || !args.rows_done) return;
-    if constexpr (C::kQuantizeOutput) sync_consumer();
+    sync_consumer();
     if (!leads()) return;
     if constexpr (!C::kQuantizeOutput)
       asm volatile("cp.async.bulk.wait_group 0; fence.proxy.async.global;" ::: "memory");
@@ -101,18 +101,27 @@ struct Epilogue {
     }
   }
 
-  MOE_DEVICE void copy_out(const Tile& tile, int first) const {
+  // Whole boxes leave by TMA. A tile's last may reach into the next expert's rows, so threads store that one.
+  MOE_DEVICE void copy_out(const Tile& tile, int first, bool last) const {
     cute::tma_store_fence();
     if (leads()) cute::tma_store_wait<C::kPasses - 2>();  // frees the next pass's boxes
     sync_consumer();
-    if (!leads()) return;
+    const int rows = tile.rows - first, first_row = tile.first_row + first;
 #pragma unroll
     for (int atom = 0; atom < C::kOutputAtoms; ++atom) {
       const int channel = C::first_channel(tile, atom) + consumer() * C::kAtomRows;
-      cute::SM90_TMA_STORE_3D::copy(&args.output_map, &staged(consumer(), atom, 0, 0), channel / 4,
-                                    kWindow - tile.rows + first, tile.first_row + tile.rows);
+      if (!last || rows >= kBoxTokens) {
+        if (leads())
+          cute::SM90_TMA_STORE_2D::copy(&args.output_map, &staged(consumer(), atom, 0, 0), channel / 4,
+                                        first_row);
+      } else if (const int chunk = lane_id() % 8; channel + 8 * chunk < P::kChannels) {
+        uint4* target = reinterpret_cast<uint4*>(args.output) + channel / 8 + chunk;
+#pragma unroll 1
+        for (int token = warp % 4 * 4 + lane_id() / 8; token < rows; token += 16)
+          target[int64_t{first_row + token} * (P::kChannels / 8)] = staged(consumer(), atom, token, chunk);
+      }
     }
-    cute::tma_store_arrive();
+    if (leads()) cute::tma_store_arrive();
   }
 
   // A slab is one group of fp8 scales. Eight lanes share a token, 16 channels each.

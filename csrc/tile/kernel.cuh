@@ -18,6 +18,7 @@ MOE_DEVICE void consume(const TileArgs& args, typename C::Shared& shared, int wa
   TileReader<C> reader;
   Mainloop<C> mainloop{shared, warp};
   Epilogue<C> epilogue{args, shared, warp};
+
   Tile tile;
   while ((tile = reader.next(shared)).expert >= 0) {
     epilogue.prefetch(tile);
@@ -25,19 +26,19 @@ MOE_DEVICE void consume(const TileArgs& args, typename C::Shared& shared, int wa
     epilogue.announce(tile);
   }
   if constexpr (C::kRole == Role::matmul) epilogue.zero_from(tile.first_row);
+
   epilogue.finish();
 }
 
 template <class C>
-__global__ __launch_bounds__(C::kThreads,
-                             C::kCtasPerSm) void tile_kernel(const __grid_constant__ TileArgs args) {
+__global__ __launch_bounds__(C::kThreads, 1) void tile_kernel(const __grid_constant__ TileArgs args) {
   extern __shared__ __align__(1024) uint8_t tile_memory[];
   auto& shared = *reinterpret_cast<typename C::Shared*>(tile_memory);
   const int warp = warp_id();
 
   if (threadIdx.x < C::kStages) {
     shared.full[threadIdx.x].init(Producer<C>::kArrivals);
-    shared.empty[threadIdx.x].init(C::kConsumerWarps * C::kCluster);
+    shared.empty[threadIdx.x].init(C::kConsumerWarps);
   }
   if (threadIdx.x < C::kPosts) shared.posted[threadIdx.x].init(1);
   if (threadIdx.x == 32) {
@@ -45,11 +46,8 @@ __global__ __launch_bounds__(C::kThreads,
     if constexpr (!C::kGather) cute::prefetch_tma_descriptor(&args.token_map);
     if constexpr (!C::kQuantizeOutput) cute::prefetch_tma_descriptor(&args.output_map);
   }
-  cutlass::arch::fence_barrier_init();
-  if constexpr (C::kCluster > 1)
-    cute::cluster_sync();
-  else
-    __syncthreads();
+  cutlass::arch::fence_view_async_shared();
+  __syncthreads();
 
   // Up releases down only now, so down finds the plan complete and need not wait to load weights.
   if constexpr (C::kRole != Role::down) wait_for_predecessor();
@@ -69,7 +67,6 @@ __global__ __launch_bounds__(C::kThreads,
     cutlass::arch::warpgroup_reg_alloc<C::kConsumerRegisters>();
     consume<C>(args, shared, warp - 4);
   }
-  if constexpr (C::kCluster > 1) cute::cluster_sync();  // the other CTA may still signal this one's barriers
 }
 
 template <class C>
@@ -83,9 +80,7 @@ struct TileGemm {
     args.weight_map = weight_map(args.weights.data);
     if constexpr (!C::kGather) args.token_map = row_map(args.tokens, C::kTokenRowBytes, args.rows);
     if constexpr (!C::kQuantizeOutput) args.output_map = row_map(args.output, 2 * P::kChannels, args.rows);
-    if constexpr (C::kCluster > 1) args.tiles_taken = nullptr;  // both CTAs must pick the same tiles
-    const int ctas = device.sms * C::kCtasPerSm / C::kCluster * C::kCluster;
-    launch(tile_kernel<C>, {ctas, C::kThreads, sizeof(typename C::Shared), C::kCluster}, device, args);
+    launch(tile_kernel<C>, {device.sms, C::kThreads, sizeof(typename C::Shared)}, device, args);
   }
 
  private:
@@ -103,10 +98,8 @@ struct TileGemm {
     }
   }
 
-  // Coordinate (byte, i, end) is row `end - kWindow + i`. Nothing before the first row is ever touched.
   static CUtensorMap row_map(const uint8_t* rows, uint32_t row_bytes, uint32_t count) {
-    return tensor_map<3>(rows - size_t{kWindow} * row_bytes, {row_bytes, kWindow, count + 1},
-                         {row_bytes, row_bytes}, {128, kBoxTokens, 1});
+    return tensor_map<2>(rows, {row_bytes, count}, {row_bytes}, {128, kBoxTokens});
   }
 };
 

@@ -28,6 +28,8 @@ struct Mainloop {
     float sums[2][kWidth / 2] = {};
     if constexpr (C::kPromote)
       promote<kWidth>(sums);
+    else if constexpr (Format::kDecoded && kWidth <= 16)
+      decode_for_few<kWidth>(sums);
     else if constexpr (Format::kDecoded)
       decode_and_accumulate<kWidth>(sums);
     else
@@ -78,29 +80,17 @@ struct Mainloop {
     return Descriptor::of(shared.tokens[stage.index]) + (step / 4 * C::kPanelBytes + step % 4 * 32);
   }
 
-  MOE_DEVICE void wait_until_full() {
-    shared.full[stage.index].wait(stage.phase);
-    if constexpr (C::kGather && !Format::kDecoded && C::kFence) cutlass::arch::fence_view_async_shared();
-  }
+  // Gathered rows are in shared memory when their barrier fires, so like CUTLASS's own cp.async mainloop
+  // this has no proxy fence, which would cost up to 1%.
+  MOE_DEVICE void wait_until_full() { shared.full[stage.index].wait(stage.phase); }
 
-  // Lane i tells CTA i. Predicated by hand: a branch between decoded wgmmas makes ptxas serialise them.
+  // Predicated by hand: a branch between decoded wgmmas makes ptxas serialise them.
   MOE_DEVICE void release(int index, bool wanted = true) {
-    const uint32_t barrier = cute::cast_smem_ptr_to_uint(&shared.empty[index]);
-    const int tells = wanted && lane_id() < C::kCluster;
     __syncwarp();
-    if constexpr (C::kCluster > 1) {
-      asm volatile(
-          "{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0]; }" ::"r"(
-              cute::set_block_rank(barrier, lane_id() % C::kCluster)),
-          "r"(tells)
-          : "memory");
-    } else {
-      asm volatile(
-          "{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(
-              barrier),
-          "r"(tells)
-          : "memory");
-    }
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(
+                     cute::cast_smem_ptr_to_uint(&shared.empty[index])),
+                 "r"(int{wanted && lane_id() == 0})
+                 : "memory");
   }
 
   // Calls `visit(i, scale of sum i's token)`.
@@ -157,12 +147,39 @@ struct Mainloop {
 #pragma unroll
       for (int step = 0; step < kSteps; step += 2) {
         issue<kWidth, 2>(atoms, step, sums);
-        if (step > 0 && !C::kFence) cute::warpgroup_wait<1>();
+        if (step > 0) cute::warpgroup_wait<1>();
       }
       cute::warpgroup_wait<0>();
       release(stage.index, block < C::kBlocks - 1);
     }
     Mma<kWidth>::pin(sums[0]), Mma<kWidth>::pin(sums[1]);
+  }
+
+  // A wgmma from registers holds its warp scheduler far longer than the mma.sync that does a narrow
+  // one's work, and decoding needs those issue slots. Both give the same bits.
+  template <int kWidth>
+  MOE_DEVICE void decode_for_few(float (&sums)[2][kWidth / 2]) {
+#pragma unroll 1
+    for (int block = 0; block < C::kBlocks; ++block, stage.advance()) {
+      wait_until_full();
+      const Atom atoms[] = {atom(0), atom(1)};
+#pragma unroll
+      for (int step = 0; step < kSteps; step += 2) {
+        const int row = lane_id() % 8, chunk = step % 4 * 2 + lane_id() / 8;
+        const uint4 weights[][2] = {{atoms[0].operand(step), atoms[0].operand(step + 1)},
+                                    {atoms[1].operand(step), atoms[1].operand(step + 1)}};
+#pragma unroll
+        for (int first = 0; first < kWidth; first += 8) {
+          const uint4 eight =
+              load_matrices(&shared.tokens[stage.index][step / 4][128 * (first + row) + 16 * (chunk ^ row)]);
+#pragma unroll
+          for (int i = 0; i < 4; ++i)
+            mma_16x8x16<typename C::Operand>(weights[i % 2][i / 2], word(eight, i / 2 * 2),
+                                             word(eight, i / 2 * 2 + 1), sums[i % 2] + first / 2);
+        }
+      }
+      release(stage.index, block < C::kBlocks - 1);
+    }
   }
 
   // The tensor cores sum kPromoteK columns, which are then scaled and added in fp32. Meanwhile the other
@@ -180,11 +197,13 @@ struct Mainloop {
 #pragma unroll
         for (int i = 0; i < kBatch; ++i) weights[i] = atom(slab).operand(part * kBatch + i);
         float partial[kWidth / 2];
+
         cute::warpgroup_arrive();
 #pragma unroll
         for (int i = 0; i < kBatch; ++i)
           Mma<kWidth>::multiply(weights[i], tokens(part * kBatch + i), partial, i > 0);
         cute::warpgroup_commit_batch();
+
         const float scale =
             P::kBlockScales ? shared.scales[stage.index].weights[part][8 * slab + warp] : 1.0f;
         cute::warpgroup_wait<0>();

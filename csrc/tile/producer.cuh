@@ -8,9 +8,6 @@
 
 namespace moe {
 
-constexpr uint64_t kEvictNormal = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
-constexpr uint64_t kEvictFirst = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_FIRST);
-
 template <class C>
 struct Producer {
   using P = typename C::P;
@@ -25,18 +22,17 @@ struct Producer {
   Cursor<C::kStages> stage;
 
   MOE_DEVICE void load_weights() {
-    const int rank = blockIdx.x % C::kCluster, clusters = gridDim.x / C::kCluster;
-    Scheduler<P::kExperts, C::kWeightTiles, C::kCap, C::kCluster> scheduler(args.ends, args.rows);
+    Scheduler<P::kExperts, C::kWeightTiles, C::kCap> scheduler(args.ends, args.rows);
     Cursor<C::kPosts> post;
-    for (int number = blockIdx.x / C::kCluster;; post.advance()) {
-      const Tile tile = scheduler.find(number, rank);
+    for (int number = blockIdx.x;; post.advance()) {
+      const Tile tile = scheduler.find(number);
       if (lane_id() == 0) {
         shared.posts[post.index] = tile;
         shared.posted[post.index].arrive();
       }
       if (tile.expert < 0) return;
 
-      const uint64_t policy = tile.expert_rows <= C::kCap * C::kCluster ? kEvictFirst : kEvictNormal;
+      const uint64_t policy = args.weights_read_once ? kEvictFirst : kEvictNormal;
 #pragma unroll 1
       for (int block = 0; block < C::kBlocks; ++block, stage.advance()) {
         // Late, so that the CTA nearest its end gets the next tile, but early enough to hide the round trip.
@@ -45,14 +41,11 @@ struct Producer {
         wait_until_empty();
         if (cute::elect_one_sync()) {
           shared.full[stage.index].arrive_and_expect_tx(2 * C::kSlabBytes);
-          if constexpr (C::kCluster == 2)
-            copy_slab(tile, rank, block, policy);
-          else
-            copy_slab(tile, 0, block, policy), copy_slab(tile, 1, block, policy);
+          copy_slab(tile, 0, block, policy), copy_slab(tile, 1, block, policy);
         }
         if constexpr (P::kBlockScales) copy_weight_scales(tile, block);
       }
-      number = __shfl_sync(kAllLanes, number, 0) + clusters;
+      number = __shfl_sync(kAllLanes, number, 0) + gridDim.x;
     }
   }
 
@@ -94,7 +87,7 @@ struct Producer {
     }
   }
 
-  // Tokens that already lie in expert order.
+  // Tokens that already lie in expert order. A box's surplus rows only spoil unused columns.
   MOE_DEVICE void stream_tokens() {
     if (C::kRole == Role::down && !args.rows_done) wait_for_predecessor();
     TileReader<C> reader;
@@ -112,10 +105,10 @@ struct Producer {
           for (int box = 0; box < boxes; ++box) {
 #pragma unroll
             for (int panel = 0; panel < C::kPanels; ++panel)
-              cute::SM90_TMA_LOAD_3D::copy(
-                  &args.token_map, full_barrier(), kEvictNormal,
-                  &shared.tokens[stage.index][panel][box * C::kBoxBytes], (block * C::kPanels + panel) * 16,
-                  kWindow - tile.rows + box * kBoxTokens, tile.first_row + tile.rows);
+              cute::SM90_TMA_LOAD_2D::copy(&args.token_map, full_barrier(), kEvictNormal,
+                                           &shared.tokens[stage.index][panel][box * C::kBoxBytes],
+                                           (block * C::kPanels + panel) * 16,
+                                           tile.first_row + box * kBoxTokens);
           }
         }
         if constexpr (C::kStageTokenScales) {
@@ -149,12 +142,8 @@ struct Producer {
   MOE_DEVICE void copy_slab(const Tile& tile, int slab, int block, uint64_t policy) {
     const auto copy = [&](int offset, int inner, int outer) {
       uint8_t* target = shared.weights[stage.index][slab] + offset;
-      if constexpr (C::kCluster == 2)
-        cute::SM90_TMA_LOAD_MULTICAST_4D::copy(&args.weight_map, full_barrier(), 0b11, policy, target, inner,
-                                               outer, C::half_of(slab), tile.expert);
-      else
-        cute::SM90_TMA_LOAD_4D::copy(&args.weight_map, full_barrier(), policy, target, inner, outer,
-                                     C::half_of(slab), tile.expert);
+      cute::SM90_TMA_LOAD_4D::copy(&args.weight_map, full_barrier(), policy, target, inner, outer,
+                                   C::half_of(slab), tile.expert);
     };
     const int channel = C::first_channel(tile, slab);
     if constexpr (P::kTransposed) {

@@ -9,37 +9,36 @@ struct alignas(16) Tile {
   int expert;       // -1: there are no more, and first_row is where the last expert ends
   int weight_tile;  // which rows of the weights
   int first_row;    // which tokens, as rows in expert order
-  int rows;         // may be 0 in a cluster
+  int rows;
   int expert_rows;
 };
 
 // A warp walks the experts 32 at a time, a lane each, so tile numbers must not decrease.
 //
-// An expert's rows are split evenly into parts of at most kCap; the CTAs of a cluster take neighbouring
-// parts. Tiles that share weights are adjacent, in bands whose tokens stay in L2.
-template <int kExperts, int kWeightTiles, int kCap, int kCluster>
+// An expert's rows are split evenly into parts of at most kCap. Tiles that share weights are adjacent,
+// in bands of parts whose tokens stay in L2.
+template <int kExperts, int kWeightTiles, int kCap>
 class Scheduler {
-  static constexpr int kBand = 16 / kCluster, kGrain = 16;
+  static constexpr int kBand = 16, kGrain = 16;
 
  public:
   // Ends that decrease or pass `rows` are clamped, so any offsets are safe.
   MOE_DEVICE Scheduler(const int* ends, int rows) : ends_(ends), rows_(rows), next_end_(load_end(0)) {}
 
-  MOE_DEVICE Tile find(uint32_t number, int rank_in_cluster) {
-    const int column = number / kWeightTiles;  // a column is all the tiles of one cluster's tokens
+  MOE_DEVICE Tile find(uint32_t number) {
+    const int column = number / kWeightTiles;  // a column is all the tiles of one part
     while (column >= from_lane(31, columns_end_)) {
       if (first_expert_ + 32 >= kExperts) return {-1, 0, from_lane(31, end_)};
       advance();
     }
     const int owner = __ffs(__ballot_sync(kAllLanes, column < columns_end_)) - 1;
-    const uint32_t rows = from_lane(owner, count_), columns = ceil_div(rows, kCap * kCluster);
+    const uint32_t rows = from_lane(owner, count_), columns = ceil_div(rows, kCap);
     const uint32_t local = number - (from_lane(owner, columns_end_) - columns) * kWeightTiles;
     const uint32_t band = local / (kBand * kWeightTiles), in_band = local % (kBand * kWeightTiles);
     const uint32_t band_columns = min(kBand, columns - band * kBand);
 
-    const uint32_t part = (band * kBand + in_band % band_columns) * kCluster + rank_in_cluster;
-    const uint32_t grains = ceil_div(rows, kGrain), each = grains / (columns * kCluster),
-                   extra = grains % (columns * kCluster);
+    const uint32_t part = band * kBand + in_band % band_columns;
+    const uint32_t grains = ceil_div(rows, kGrain), each = grains / columns, extra = grains % columns;
     const auto start_of = [&](uint32_t part) -> int {
       return min((part * each + min(part, extra)) * kGrain, rows);
     };
@@ -62,7 +61,7 @@ class Scheduler {
     next_end_ = load_end(first_expert_ + 32);
     const int below = __shfl_up_sync(kAllLanes, end_, 1);
     count_ = end_ - (lane_id() ? below : start);
-    columns_end_ = from_lane(31, columns_end_) + warp_prefix_sum(ceil_div(count_, kCap * kCluster));
+    columns_end_ = from_lane(31, columns_end_) + warp_prefix_sum(ceil_div(count_, kCap));
   }
 
   const int* ends_;

@@ -24,7 +24,7 @@ def prepare(weights: ExpertWeights) -> ExpertWeights:
         packed = fragments.pack(weights)
     except fragments.Inexact as reason:
         raise Declined(f"its FP4 decode would not be exact: {reason}") from reason
-    support.check_weights("weights", packed.spec(), torch.bfloat16, gated=False)
+    support.check_weights("weights", packed.spec(), torch.bfloat16, gated=weights.interleaved)
     return packed
 
 

@@ -57,7 +57,7 @@ def publish(built: Path, library: Path) -> None:
 
 @contextlib.contextmanager
 def locked(library: Path) -> Iterator[None]:
-    """Spares other processes the same build. The lock dies with its holder, and safety does not rest on it."""
+    """Spares other processes the same build. It dies with its holder, and safety does not rest on it."""
     import fcntl  # POSIX only, as the kernels are
 
     with library.with_suffix(".lock").open("w") as file:

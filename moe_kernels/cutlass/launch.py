@@ -12,7 +12,7 @@ from . import config, source
 from .library import Library
 
 _FLOAT_TYPES = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2}
-_LAYER_ARGS, _MATMUL_ARGS = struct.Struct("28Q"), struct.Struct("11Q")
+_LAYER_ARGS, _MATMUL_ARGS = struct.Struct("29Q"), struct.Struct("12Q")
 
 
 def _address(tensor: torch.Tensor | None) -> int:
@@ -37,35 +37,33 @@ class Layer:
         self.problem, self.kernels = problem, kernels or config.layer_kernels(problem)
         self._device, self._sms = problem.device, _sms(problem.device)
         self._library = Library(source.layer_source(problem, self.kernels), problem.device)
-        self._plans: dict[int, tuple[int, tuple[int, ...]]] = {}  # tokens: scratch bytes, packed schedule
+        self._plans: dict[tuple[int, int], tuple[int, tuple[int, ...]]] = {}
 
-    def schedule(self, tokens: int) -> config.Schedule:
-        return config.schedule(self.problem, self.kernels, tokens, self._sms)
+    def schedule(self, tokens: int, global_experts: int = 0) -> config.Schedule:
+        return config.schedule(self.problem, self.kernels, tokens, self._sms, global_experts)
 
     def describe(self, tokens: int) -> str:
-        schedule = self.schedule(tokens)
-        return f"up {schedule.up}, down {schedule.down}"
+        return str(self.schedule(tokens))
 
-    def _pack(self, schedule: config.Schedule) -> tuple[int, ...]:
-        kernels, strips = self.kernels, schedule.up_segments
+    def _plan(self, call: LayerCall, tokens: int, global_experts: int) -> tuple[int, tuple[int, ...]]:
+        """The bytes of scratch, and the schedule as `LayerArgs` ends with it."""
+        schedule, kernels = self.schedule(tokens, global_experts), self.kernels
+        strips = isinstance(schedule.up, config.Strips)
         up = (kernels.up_strips if strips else kernels.up_tilings).index(schedule.up)
         down = (kernels.down_strips if strips else kernels.down_tilings).index(schedule.down)
-        return up, down, schedule.up_segments, schedule.down_segments, schedule.overlap
+        fields = strips, up, down, schedule.overlap, schedule.weights_read_once, schedule.discard_scratch
+        return workspace_bytes(call.w13, call.w2, tokens, self.problem.top_k), fields
 
     def __call__(self, call: LayerCall) -> None:
-        tokens = call.x.shape[0]
-        if tokens not in self._plans:
-            scratch_bytes = workspace_bytes(call.w13, call.w2, tokens, self.problem.top_k)
-            self._plans[tokens] = scratch_bytes, self._pack(self.schedule(tokens))
-        scratch_bytes, schedule = self._plans[tokens]
+        expert_map = call.expert_map
+        key = tokens, map_size = call.x.shape[0], 0 if expert_map is None else expert_map.shape[0]
+        if key not in self._plans:
+            self._plans[key] = self._plan(call, tokens, map_size)
+        scratch_bytes, schedule = self._plans[key]
         scratch = call.workspace
         if scratch is None:
             scratch = torch.empty(scratch_bytes, dtype=torch.uint8, device=self._device)
-        floats, ids, expert_map = (
-            call.weights if call.logits is None else call.logits,
-            call.ids,
-            call.expert_map,
-        )
+        floats, ids = call.weights if call.logits is None else call.logits, call.ids
         assert floats is not None
         self._library.run(
             _LAYER_ARGS.pack(
@@ -81,7 +79,7 @@ class Layer:
                 _address(ids),
                 _address(call.weights),
                 _address(expert_map),
-                0 if expert_map is None else expert_map.shape[0],
+                map_size,
                 _FLOAT_TYPES[floats.dtype],
                 0 if ids is None else ids.itemsize,
                 *_weights(call.w13),
@@ -93,13 +91,15 @@ class Layer:
 
 class Matmul:
     def __init__(self, problem: MatmulProblem) -> None:
-        self.problem, self.tilings = problem, config.tilings(problem.weights)
+        self.problem, self.tilings = problem, config.tilings(problem.weights, fp8=False, down=False)
         self._device, self._sms = problem.device, _sms(problem.device)
         self._library = Library(source.matmul_source(problem, self.tilings), problem.device)
-        self._variant = functools.lru_cache(4096)(self._choose)
+        self._plan = functools.lru_cache(4096)(self._choose)
 
-    def _choose(self, rows: int) -> int:
-        return self.tilings.index(config.choose_tiling(self.tilings, self.problem.weights, rows, self._sms))
+    def _choose(self, rows: int) -> tuple[int, bool]:
+        rows_per_group = rows / self.problem.weights.experts
+        tiling = config.choose_tiling(self.tilings, rows_per_group)
+        return self.tilings.index(tiling), config.reads_weights_once(rows_per_group)
 
     def __call__(
         self, a: torch.Tensor, weights: ExpertWeights, ends: torch.Tensor, out: torch.Tensor
@@ -114,6 +114,6 @@ class Matmul:
                 rows,
                 ends.data_ptr(),
                 *_weights(weights),
-                self._variant(rows),
+                *self._plan(rows),
             )
         )

@@ -1,4 +1,4 @@
-"""Writes the C++ that instantiates `csrc/` for one problem. Only numbers and names from our own tables enter it."""
+"""Writes the C++ that instantiates `csrc/` for one problem, from numbers and our own names alone."""
 
 import dataclasses
 
@@ -94,20 +94,12 @@ def _routing(problem: LayerProblem) -> str:
     )
 
 
-def _variants(name: str, variants: tuple[config.Tiling, ...] | tuple[config.Strips, ...]) -> str:
-    structs = [
-        _struct(
-            f"{name}{i}",
-            **{
-                "k" + key.title().replace("_", ""): int(value)
-                for key, value in dataclasses.asdict(variant).items()
-            },
-        )
-        for i, variant in enumerate(variants)
-    ]
-    return (
-        "".join(structs) + f"using {name} = List<{', '.join(f'{name}{i}' for i in range(len(variants)))}>;\n"
+def _variants(variants: tuple[config.Tiling, ...] | tuple[config.Strips, ...]) -> str:
+    names = (
+        f"{type(v).__name__}<{', '.join(f'{number:d}' for number in dataclasses.astuple(v))}>"
+        for v in variants
     )
+    return f"List<{', '.join(names)}>"
 
 
 def layer_source(problem: LayerProblem, kernels: config.Kernels) -> str:
@@ -116,21 +108,19 @@ def layer_source(problem: LayerProblem, kernels: config.Kernels) -> str:
         _routing(problem),
         _projection("Up", problem.w13, problem.dtype, problem.activation, fp8),
         _projection("Down", problem.w2, problem.dtype, IDENTITY, fp8),
-        _variants("UpTilings", kernels.up_tilings),
-        _variants("DownTilings", kernels.down_tilings),
-        _variants("UpStrips", kernels.up_strips),
-        _variants("DownStrips", kernels.down_strips),
     ]
-    entry = "Layer<Router<Routing>, Projection<Up>, Projection<Down>, UpTilings, DownTilings, UpStrips, DownStrips>"
+    variants = map(
+        _variants, (kernels.up_tilings, kernels.down_tilings, kernels.up_strips, kernels.down_strips)
+    )
+    entry = f"Layer<Router<Routing>, Projection<Up>, Projection<Down>, {', '.join(variants)}>"
     return _LIBRARY.format(header="layer.cuh", structs="\n".join(structs), entry=entry, arguments="LayerArgs")
 
 
 def matmul_source(problem: MatmulProblem, tilings: tuple[config.Tiling, ...]) -> str:
     structs = [
         _projection("B", problem.weights, problem.dtype, problem.activation, False),
-        _variants("Tilings", tilings),
     ]
-    entry = "Matmul<Projection<B>, Tilings>"
+    entry = f"Matmul<Projection<B>, {_variants(tilings)}>"
     return _LIBRARY.format(
         header="matmul.cuh", structs="\n".join(structs), entry=entry, arguments="MatmulArgs"
     )

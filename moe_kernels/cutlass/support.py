@@ -33,7 +33,7 @@ def check_weights(name: str, weights: WeightSpec, dtype: torch.dtype, gated: boo
     step, channels = 8 if weights.format == "dense" else 16, weights.n // (1 + gated)
     _require(
         channels % step == 0 and weights.k % step == 0,
-        f"it needs widths that are multiples of {step}, and {name} maps {weights.k} to {channels}; pad with zeros",
+        f"{name} maps {weights.k} to {channels} channels, which must be multiples of {step}; pad with zeros",
     )
     _require(max(weights.n, weights.k) <= _MAX_SIDE, f"{name} is wider than its limit of {_MAX_SIDE}")
     if weights.format in fragments.GROUPS:

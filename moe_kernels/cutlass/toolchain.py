@@ -64,8 +64,8 @@ def find_nvcc() -> Nvcc:
         if version:
             too_old = f" ({path} is {dotted(version)})"
     raise Declined(
-        f"no nvcc {dotted(OLDEST_NVCC)} or later was found{too_old}; set CUDA_HOME, or install this package's "
-        "`nvcc` extra"
+        f"no nvcc {dotted(OLDEST_NVCC)} or later was found{too_old}; set CUDA_HOME, "
+        "or install this package's `nvcc` extra"
     )
 
 
