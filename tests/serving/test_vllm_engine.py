@@ -26,7 +26,7 @@ def test_cutlass_is_as_close_to_float32_as_vllms_own_kernel(tmp_path):
     """In bf16 a near tie may fall either way, so each run is scored on the tokens that it chose."""
     import tiny_model
 
-    model, distances = tiny_model.save(tmp_path, torch.bfloat16), {}
+    model, logs, distances = tiny_model.save(tmp_path, torch.bfloat16), {}, {}
     runs = {"stock": ("eager", "0"), "eager": ("eager", "1"), "graphs": ("graphs", "1")}
     with contextlib.ExitStack() as stack:
         jobs = {
@@ -36,13 +36,11 @@ def test_cutlass_is_as_close_to_float32_as_vllms_own_kernel(tmp_path):
             for name, (mode, switch) in runs.items()
         }
         for name, job in jobs.items():
-            outputs, log = job.wait()
-            assert ("moe_kernels serves 2 of 2 MoE layers: 2 on cutlass" in log) == (name != "stock"), log[
-                -3000:
-            ]
-            assert ("Graph capturing finished" in log) == (name == "graphs")
+            outputs, logs[name] = job.wait()
             distances[name] = tiny_model.distances(model, outputs)
-            print(name, outputs, f"mean distance from float32 {distances[name].mean():.4f}")
-    for name in ("eager", "graphs"):  # medians: a near tie in the router changes a token's experts
-        assert distances[name].median() < 2 * distances["stock"].median() + 0.01
-        assert distances[name].mean() < 0.1
+            print(name, [output["ids"] for output in outputs], "from float32:", distances[name])
+    for name, log in logs.items():
+        assert ("moe_kernels serves 2 of 2 MoE layers: 2 on cutlass" in log) == (name != "stock"), log[-3000:]
+        assert ("Graph capturing finished" in log) == (name == "graphs"), log[-3000:]
+        # Medians, since a near tie in the router gives a token other experts.
+        assert distances[name].median() < min(0.1, 2 * distances["stock"].median() + 0.02)

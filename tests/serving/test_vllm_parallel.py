@@ -29,8 +29,8 @@ def test_every_rank_gets_the_whole_result(ranks, kind, split, fused):
         assert (case["backend"], case["fused"], case["w2"]) == ("torch", fused, share)
 
 
-@pytest.mark.parametrize(("kind", "size"), vllm_rank.UNEVEN)
-def test_shards_that_need_padding(ranks, kind, size):
+@pytest.mark.parametrize(("kind", "size", "held"), vllm_rank.UNEVEN)
+def test_shards_that_cut_through_blocks(ranks, kind, size, held):
     for cases in ranks:
         case = cases[f"{kind} {size}"]
-        assert case["error"] < 0.01 and case["w2"][2] > size // 2
+        assert case["error"] < 0.01 and case["w2"][2] == held

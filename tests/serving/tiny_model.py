@@ -30,7 +30,7 @@ def save(folder, dtype=torch.float32, *, architecture="qwen3"):
             n_routed_experts=EXPERTS, first_k_dense_replace=0, routed_scaling_factor=2.5, **sizes
         )
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(config).to(dtype).eval()
+    model = AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
     model.save_pretrained(folder)
     return model.float()
 

@@ -10,8 +10,9 @@ from expert_checkpoints import KINDS, TOP_K, Checkpoint, inputs
 
 from moe_kernels import Routing
 
-# At 384, two ranks meet inside an fp8 block. At 160, gpt-oss's ranks get 96 and 64 columns.
-UNEVEN = [("fp8-block", 384), ("ct-fp8-block", 384), ("gpt-oss", 160)]
+# (kind, intermediate size, what a rank holds of it). At 384, the ranks meet inside an fp8 block, which is
+# refined or padded. At 160, gpt-oss's ranks get 96 and 64 columns.
+UNEVEN = [("fp8-block", 384, 192), ("ct-fp8-block", 384, 256), ("gpt-oss", 160, 128)]
 
 
 def run(checkpoint, split, fused):
@@ -34,5 +35,7 @@ if __name__ == "__main__":
         for split in ("tp", "ep")
         for fused in (True, False)
     }
-    cases |= {f"{kind} {size}": run(Checkpoint(kind, intermediate=size), "tp", True) for kind, size in UNEVEN}
+    cases |= {
+        f"{kind} {size}": run(Checkpoint(kind, intermediate=size), "tp", True) for kind, size, _ in UNEVEN
+    }
     Path(result).write_text(json.dumps(cases))

@@ -84,12 +84,11 @@ def weight_format(method: FusedMoEMethodBase) -> str:
 
 
 def pad_to_whole_blocks(method: FusedMoEMethodBase) -> bool:
-    """Keeps tensor parallelism from cutting through fp8 blocks. If true, the method must be built anew."""
+    """Pads a shard that cuts through fp8 blocks, unless vLLM refines their grid. If true, build anew."""
     block = getattr(method, "weight_block_size", None)
-    try:
-        return block is not None and pad_tp_shard_to_weight_blocks(method.moe, block)
-    except ValueError:  # vLLM cannot pad this layer, and will refine its grid of scales or say why not
+    if block is None or getattr(method, "weight_scale_refine", None) is not None:
         return False
+    return pad_tp_shard_to_weight_blocks(method.moe, block)
 
 
 def encodings(method: FusedMoEMethodBase) -> tuple[Encoding, Encoding]:
