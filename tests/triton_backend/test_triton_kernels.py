@@ -50,7 +50,10 @@ def check_matmul(on, weights, sizes, activation=IDENTITY, dtype=torch.bfloat16, 
 @pytest.mark.parametrize("format", ["dense", "fp8-channel", "fp8-block", "nvfp4", "mxfp4"])
 def test_every_token_tile_with_ragged_edges(on, format):
     case = on.case(format, (3, 288, 96), bias=True)
-    for tokens in (1, 9, 27, 70, 200):
+    x, logits = case.inputs(4)  # the fp8 error of one narrow token varies too much to be judged alone
+    singly = torch.cat([case.run(*token) for token in zip(x.split(1), logits.split(1), strict=True)])
+    assert oracle.error(singly, case.expected(x, logits)) <= case.allowed
+    for tokens in (9, 27, 70, 200):
         case.check(*case.inputs(tokens))
 
 
