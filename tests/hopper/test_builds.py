@@ -1,0 +1,70 @@
+"""Compiles Hopper libraries, which needs no GPU, and reads ptxas's report on them."""
+
+import dataclasses
+import re
+
+import problems
+import pytest
+import torch
+
+from moe_kernels import Activation, Routing
+from moe_kernels.backend import Declined
+from moe_kernels.cutlass import build, config, source, support, toolchain
+
+GROUPED = Routing(8, scoring="sigmoid", groups=8, top_groups=4, scale=2.5, bias=torch.zeros(256))
+LAYERS = {
+    "bf16": lambda: problems.layer("dense", 8, 4096, 2048, 2),
+    "fp16": lambda: problems.layer(
+        "dense",
+        60,
+        704,
+        96,
+        4,
+        dtype=torch.float16,
+        activation=Activation("gelu", gated=False),
+        weight_input=True,
+    ),
+    "fp8-block": lambda: problems.layer("fp8-block", 256, 7168, 256, 8, routing=GROUPED),
+    "fp8-channel": lambda: problems.layer("fp8-channel", 8, 2048, 1024, 2),
+    "fp8-widened": lambda: problems.layer("fp8-block", 128, 2048, 768, 8, precision="16bit"),
+    "nvfp4": lambda: problems.layer("nvfp4", 128, 2048, 768, 8),
+    "mxfp4": lambda: problems.layer(
+        "mxfp4", 128, 2880, 2880, 4, bias=True, activation=Activation("swiglu_oai")
+    ),
+}
+QUICK = ("nvfp4",)
+
+
+@pytest.fixture(autouse=True)
+def _needs_a_toolchain():
+    try:
+        toolchain.find_nvcc()
+    except Declined as reason:
+        pytest.skip(str(reason))
+
+
+def check_build(text, tmp_path, kernels):
+    report = build.compile_source(text, tmp_path / "kernels.so")
+    spills = re.findall(r"entry function '(\w+)'.*?(\d+) bytes spill stores", report, re.DOTALL)
+    assert len(spills) == kernels
+    assert [name for name, count in spills if int(count)] == []
+    assert re.findall(r"\(C75\d\d\).*", report) == []  # serialised wgmma, or an ignored setmaxnreg
+
+
+@pytest.mark.parametrize(
+    "name", [n if n in QUICK else pytest.param(n, marks=pytest.mark.slow) for n in LAYERS]
+)
+def test_a_layer_builds_without_spills_or_serialised_wgmma(name, tmp_path):
+    problem = LAYERS[name]()
+    support.check_layer(problem)
+    kernels = config.layer_kernels(problem)
+    route_place_combine = 3
+    count = route_place_combine + sum(map(len, vars(kernels).values()))
+    check_build(source.layer_source(problem, kernels), tmp_path, count)
+
+
+@pytest.mark.slow
+def test_a_transposed_matmul_builds_without_spills_or_serialised_wgmma(tmp_path):
+    spec = dataclasses.replace(problems.weights("dense", 8, 512, 2048), strides=(512 * 2048, 1, 512))
+    tilings = config.tilings(spec, fp8=False, down=False)
+    check_build(source.matmul_source(problems.matmul(spec), tilings), tmp_path, len(tilings))

@@ -1,0 +1,68 @@
+import dataclasses
+
+import problems
+import pytest
+import torch
+
+from moe_kernels import Routing
+from moe_kernels.backend import Declined
+from moe_kernels.cutlass import config, support
+
+SMS = 132
+TOKENS = (1, 2, 3, 4, 5, 17, 64, 300, 1000, 8192, 65536)
+
+
+def schedules(problem, **options):
+    kernels = config.layer_kernels(problem)
+    return kernels, [config.schedule(problem, kernels, tokens, SMS, **options) for tokens in TOKENS]
+
+
+@pytest.mark.parametrize("format", ["dense", "fp8-block", "fp8-channel", "nvfp4", "mxfp4"])
+@pytest.mark.parametrize("shape", [(128, 2048, 768, 8), (8, 1024, 2048, 2), (32, 96, 96, 32)])
+def test_every_token_count_runs_a_kernel_that_was_built(format, shape):
+    kernels, chosen = schedules(problems.layer(format, *shape))
+    for schedule in chosen:
+        assert type(schedule.up) is type(schedule.down)
+        assert schedule.up in kernels.up_tilings + kernels.up_strips
+        assert schedule.down in kernels.down_tilings + kernels.down_strips
+    caps = [getattr(schedule.up, "cap", 0) for schedule in chosen]
+    assert caps == sorted(caps) and caps[-1] >= 128
+
+
+def test_strips_serve_a_few_tokens_unless_bits_must_not_depend_on_the_batch():
+    problem = problems.layer("dense", 128, 2048, 768, 8)
+    assert [isinstance(s.up, config.Strips) for s in schedules(problem)[1][:5]] == [True] * 4 + [False]
+    invariant = dataclasses.replace(problem, batch_invariant=True)
+    assert all(isinstance(s.up, config.Tiling) for s in schedules(invariant)[1])
+
+
+def test_experts_of_other_ranks_take_their_share_of_the_rows():
+    problem = problems.layer("nvfp4", 16, 512, 256, 8)
+    kernels = config.layer_kernels(problem)
+    assert config.schedule(problem, kernels, 256, SMS).up.cap == 128
+    assert config.schedule(problem, kernels, 256, SMS, global_experts=128).up.cap == 64
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ({"k": 100}, "multiples of 8"),
+        ({"aligned": False}, "contiguous copy"),
+        ({"strides": (0, 128, 1)}, "contiguous copy"),
+        ({"strides": (1 << 16, 256, 2)}, "contiguous copy"),
+        ({"block": (128, 96)}, "128x96 block scales"),
+        ({"format": "nvfp4"}, "prepare"),
+    ],
+)
+def test_weights_that_the_kernels_cannot_read_are_declined(change, reason):
+    spec = problems.weights("dense", 4, 128, 128)
+    support.check_matmul(problems.matmul(spec))
+    with pytest.raises(Declined, match=reason):
+        support.check_matmul(problems.matmul(dataclasses.replace(spec, **change)))
+
+
+def test_layers_that_the_kernels_cannot_serve_are_declined():
+    with pytest.raises(Declined, match="bf16 or fp16"):
+        support.check_layer(problems.layer("dense", 8, 128, 128, 2, dtype=torch.float32))
+    with pytest.raises(Declined, match="at most 32 groups"):
+        support.check_layer(problems.layer("dense", 128, 128, 128, 2, routing=Routing(2, groups=64)))
