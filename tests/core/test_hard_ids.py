@@ -84,6 +84,4 @@ def test_expert_map(target, format, repeats):
 def test_one_expert_twice_in_a_row(target, format, tokens):
     case = target.case(format)
     x, _ = case.inputs(tokens)
-    ids = target.tensor([[3, 3]] * tokens)
-    y = case.run(x, target.tensor([[0.25, 0.75]] * tokens), ids)
-    oracle.assert_close(y, case.expected(x, torch.ones_like(ids[:, :1]), ids[:, :1]), case.allowed)
+    case.check(x, target.tensor([[0.25, 0.75]] * tokens), target.tensor([[3, 3]] * tokens))

@@ -105,9 +105,10 @@ def test_a_static_scale_saturates(target, tokens):
     )
     case = target.case_of(w13, w2)
     x, logits = case.inputs(tokens)
+    clean = case.check(x, logits)
     x[0, 3] = 1000
     y = case.run(x, logits)
-    oracle.assert_close(y[1:], case.expected(x[1:], logits[1:]), case.allowed)
+    assert torch.equal(y[1:], clean[1:])
 
     def first_row(x_limit, hidden_limit):
         total, row = 0, x[:1].clamp(max=x_limit)

@@ -6,7 +6,6 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import oracle
 import pytest
 import torch
 from targets import capture, formats
@@ -91,9 +90,8 @@ def test_one_token_in_different_batches(target, format, invariant):
     for tokens in (7, 64, 257) + (5000,) * (target.device == "cuda"):
         x, logits = case.inputs(tokens)
         x[[0, -1]], logits[[0, -1]] = token, token_logits
-        y = case.run(x, logits)[[0, -1]]
+        y = case.check(x, logits)[[0, -1]]
         assert (case.layer.routing(logits)[1][[0, -1]] == case.layer.routing(token_logits)[1]).all()
-        oracle.assert_close(y, case.expected(token, token_logits).expand(2, -1), case.allowed)
         assert not invariant or (y == alone).all()
 
 

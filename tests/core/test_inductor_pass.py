@@ -122,6 +122,7 @@ def test_an_earlier_pass_still_runs_and_comes_back(target):
 
 @pytest.mark.parametrize("ours_is_faster", [False, True])
 @pytest.mark.parametrize("with_bias", [False, True])
+@config.patch(force_disable_caches=True)  # or earlier timings would decide
 def test_dense_matmuls_go_to_the_faster_candidate(target, with_bias, ours_is_faster, monkeypatch):
     measure, timed = AlgorithmSelectorCache.benchmark_choice, []
 
@@ -130,7 +131,6 @@ def test_dense_matmuls_go_to_the_faster_candidate(target, with_bias, ours_is_fas
         return measure(choice, *arguments) + 1000 * ((choice.name == "moe_kernels_mm") != ours_is_faster)
 
     monkeypatch.setattr(AlgorithmSelectorCache, "benchmark_choice", staticmethod(rigged))
-    monkeypatch.setattr(config, "force_disable_caches", True)  # or earlier timings would decide
     a, b, _, bias = operands(target)
     options = {"max_autotune": True, "max_autotune_gemm_backends": "ATEN"}
     inputs = a, b[0].T, bias if with_bias else None
