@@ -19,12 +19,13 @@ LAYERS = [
     "version checks memory",
     "formats activation routing",
     "weights workspace",
-    "backend autocast",
+    "backend autocast partition",
     "cutlass triton reference",
     "dispatch plan",
-    "runner matmul",
+    "runner matmul stock_dispatch",
     "ops state",
     "functional gemm layer",
+    "lists",
 ]
 HEIGHT = {name: height for height, line in enumerate(LAYERS) for name in line.split()}
 # The convenience methods, which import inside their bodies.
@@ -34,6 +35,9 @@ DELEGATIONS = {
     ("layer", "checkpoint"),
     ("layer", "parallel"),
 }
+
+# Blackwell's FP4 layer routes, sorts and activates in PyTorch, around CUTLASS's stock GEMM.
+BORROWED = {"cutlass/stock/blackwell.py imports plan", "cutlass/stock/blackwell.py imports reference"}
 
 
 def imports(path):
@@ -58,7 +62,7 @@ def test_imports_point_down():
             below = other == own or HEIGHT.get(other, len(LAYERS)) < HEIGHT[own]
             if not below and not (deferred and (own, other) in DELEGATIONS):
                 upward.append(f"{path.relative_to(PACKAGE)} imports {other}")
-    assert not upward
+    assert set(upward) <= BORROWED
     assert ("runner", False) in set(imports(PACKAGE / "layer.py"))
 
 

@@ -217,6 +217,12 @@ def test_buffers_replaced_from_outside(format):
         layer(x)
 
 
+def test_weights_that_are_already_prepared_are_not_copied(gpu_target):
+    layer = gpu_target.case("nvfp4").layer
+    again = FusedMoE(layer.w13, layer.w2, TOP_2, backend=gpu_target.backend)
+    assert again.w13.data.data_ptr() == layer.w13.data.data_ptr()
+
+
 def test_options_cannot_be_changed_behind_the_kernels():
     layer = full_layer("dense")
     for name in ("w13", "routing", "activation", "backend", "batch_invariant"):
