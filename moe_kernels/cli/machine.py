@@ -1,6 +1,5 @@
 """Facts about this installation. Where something is missing, its entry says why under "problem"."""
 
-import ctypes
 import os
 import platform
 from collections.abc import Callable
@@ -22,16 +21,6 @@ def _installed(name: str) -> str | None:
         return metadata.version(name)
     except metadata.PackageNotFoundError:
         return None
-
-
-def _driver() -> str | None:
-    """The newest CUDA that NVIDIA's driver runs."""
-    version = ctypes.c_int()
-    try:
-        failed = ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
-    except OSError:
-        return None
-    return None if failed else f"{version.value // 1000}.{version.value % 1000 // 10}"
 
 
 def _gpu(index: int) -> dict[str, Any]:
@@ -82,7 +71,7 @@ def facts() -> dict[str, Any]:
             "triton": _installed("triton"),
         },
         "runtime": torch.version.hip or torch.version.cuda,
-        "driver": _driver(),
+        "driver": toolchain.dotted(driver) if (driver := toolchain.driver_version()) else None,
         "gpus": [_gpu(index) for index in range(torch.cuda.device_count() * torch.cuda.is_available())],
         "nvcc": _or_problem(_nvcc),
         "cutlass": _or_problem(_cutlass),

@@ -32,11 +32,12 @@ def _sms(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
-class Layer:
-    def __init__(self, problem: LayerProblem, kernels: config.Kernels | None = None) -> None:
-        self.problem, self.kernels = problem, kernels or config.layer_kernels(problem)
-        self._device, self._sms = problem.device, _sms(problem.device)
-        self._library = Library(source.layer_source(problem, self.kernels), problem.device)
+class LayerPacker:
+    """Needs no GPU, and of a tensor only its shape, dtype and address: JAX's calls are packed here too."""
+
+    def __init__(self, problem: LayerProblem, sms: int, kernels: config.Kernels | None = None) -> None:
+        self.problem, self.kernels, self._sms = problem, kernels or config.layer_kernels(problem), sms
+        self.source = source.layer_source(problem, self.kernels)
         self._plans: dict[tuple[int, int], tuple[int, tuple[int, ...]]] = {}
 
     def schedule(self, tokens: int, global_experts: int = 0) -> config.Schedule:
@@ -54,46 +55,52 @@ class Layer:
         fields = strips, up, down, schedule.overlap, schedule.weights_read_once, schedule.discard_scratch
         return workspace_bytes(call.w13, call.w2, tokens, self.problem.top_k), fields
 
-    def __call__(self, call: LayerCall) -> None:
+    def pack(self, call: LayerCall, stream: int) -> bytes:
         expert_map = call.expert_map
         key = tokens, map_size = call.x.shape[0], 0 if expert_map is None else expert_map.shape[0]
         if key not in self._plans:
             self._plans[key] = self._plan(call, tokens, map_size)
         scratch_bytes, schedule = self._plans[key]
         scratch = call.workspace
-        if scratch is None:
-            scratch = torch.empty(scratch_bytes, dtype=torch.uint8, device=self._device)
+        if scratch is None:  # the call holds it until the launch
+            scratch = call.workspace = torch.empty(scratch_bytes, dtype=torch.uint8, device=call.x.device)
         floats, ids = call.weights if call.logits is None else call.logits, call.ids
         assert floats is not None
-        self._library.run(
-            _LAYER_ARGS.pack(
-                _stream(self._device),
-                self._sms,
-                call.x.data_ptr(),
-                call.out.data_ptr(),
-                tokens,
-                scratch.data_ptr(),
-                scratch_bytes,
-                _address(call.logits),
-                _address(call.score_bias),
-                _address(ids),
-                _address(call.weights),
-                _address(expert_map),
-                map_size,
-                _FLOAT_TYPES[floats.dtype],
-                0 if ids is None else ids.itemsize,
-                *_weights(call.w13),
-                *_weights(call.w2),
-                *schedule,
-            )
+        return _LAYER_ARGS.pack(
+            stream,
+            self._sms,
+            call.x.data_ptr(),
+            call.out.data_ptr(),
+            tokens,
+            scratch.data_ptr(),
+            scratch_bytes,
+            _address(call.logits),
+            _address(call.score_bias),
+            _address(ids),
+            _address(call.weights),
+            _address(expert_map),
+            map_size,
+            _FLOAT_TYPES[floats.dtype],
+            0 if ids is None else ids.itemsize,
+            *_weights(call.w13),
+            *_weights(call.w2),
+            *schedule,
         )
 
 
-class Matmul:
-    def __init__(self, problem: MatmulProblem) -> None:
+class Layer(LayerPacker):
+    def __init__(self, problem: LayerProblem, kernels: config.Kernels | None = None) -> None:
+        super().__init__(problem, _sms(problem.device), kernels)
+        self._device, self._library = problem.device, Library(self.source, problem.device)
+
+    def __call__(self, call: LayerCall) -> None:
+        self._library.run(self.pack(call, _stream(self._device)))
+
+
+class MatmulPacker:
+    def __init__(self, problem: MatmulProblem, sms: int) -> None:
         self.problem, self.tilings = problem, config.tilings(problem.weights, fp8=False, down=False)
-        self._device, self._sms = problem.device, _sms(problem.device)
-        self._library = Library(source.matmul_source(problem, self.tilings), problem.device)
+        self.source, self._sms = source.matmul_source(problem, self.tilings), sms
         self._plan = functools.lru_cache(4096)(self._choose)
 
     def _choose(self, rows: int) -> tuple[int, bool]:
@@ -101,19 +108,28 @@ class Matmul:
         tiling = config.choose_tiling(self.tilings, rows_per_group)
         return self.tilings.index(tiling), config.reads_weights_once(rows_per_group)
 
+    def pack(
+        self, a: torch.Tensor, weights: ExpertWeights, ends: torch.Tensor, out: torch.Tensor, stream: int
+    ) -> bytes:
+        rows = a.shape[0]
+        return _MATMUL_ARGS.pack(
+            stream,
+            self._sms,
+            a.data_ptr(),
+            out.data_ptr(),
+            rows,
+            ends.data_ptr(),
+            *_weights(weights),
+            *self._plan(rows),
+        )
+
+
+class Matmul(MatmulPacker):
+    def __init__(self, problem: MatmulProblem) -> None:
+        super().__init__(problem, _sms(problem.device))
+        self._device, self._library = problem.device, Library(self.source, problem.device)
+
     def __call__(
         self, a: torch.Tensor, weights: ExpertWeights, ends: torch.Tensor, out: torch.Tensor
     ) -> None:
-        rows = a.shape[0]
-        self._library.run(
-            _MATMUL_ARGS.pack(
-                _stream(self._device),
-                self._sms,
-                a.data_ptr(),
-                out.data_ptr(),
-                rows,
-                ends.data_ptr(),
-                *_weights(weights),
-                *self._plan(rows),
-            )
-        )
+        self._library.run(self.pack(a, weights, ends, out, _stream(self._device)))

@@ -1,11 +1,29 @@
 """A built library, loaded: two C functions that return an error message or nothing."""
 
 import ctypes
+from pathlib import Path
 
 import torch
 
 from ..backend import Declined
-from . import build
+from ..memory import made_current
+from . import build, stamp, toolchain
+
+
+def _not_loaded(path: Path, cause: object) -> Declined:
+    """The usual cause is a driver, or a C library, older than the build."""
+    driver = toolchain.driver_version()
+    return Declined(
+        f"its kernels could not be loaded: {cause} ({path.name} is from {stamp.read(path) or 'another build'}"
+        f"; {f'the driver runs CUDA up to {toolchain.dotted(driver)}' if driver else 'there is no driver'})"
+    )
+
+
+def open_library(path: Path) -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL(str(path))
+    except OSError as error:
+        raise _not_loaded(path, error) from error
 
 
 class Library:
@@ -13,16 +31,13 @@ class Library:
 
     def __init__(self, source: str, device: torch.device, arch: str = "90a") -> None:
         self.path = build.library_for(source, arch)
-        try:
-            library = ctypes.CDLL(str(self.path))
-        except OSError as error:
-            raise Declined(f"its kernels could not be loaded: {error}") from error
+        library = open_library(self.path)
         self._run = library.moe_run
         self._run.argtypes = [ctypes.c_char_p]
         self._run.restype = library.moe_load.restype = ctypes.c_char_p
-        with torch.cuda.device(device):
+        with made_current(device):
             if message := library.moe_load():
-                raise Declined(f"its kernels could not be loaded: {message.decode()}")
+                raise _not_loaded(self.path, message.decode())
 
     def run(self, arguments: bytes) -> None:
         if message := self._run(arguments):

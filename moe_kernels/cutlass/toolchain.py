@@ -1,5 +1,6 @@
 """Finds nvcc and the CUTLASS headers, without importing their packages or starting CUDA."""
 
+import ctypes
 import functools
 import importlib.util
 import os
@@ -19,6 +20,11 @@ OLDEST_NVCC = (12, 5)
 class Nvcc:
     path: Path
     version: tuple[int, ...]
+
+    @property
+    def libraries(self) -> Path:
+        """Where NVIDIA's wheel has cudart. Its nvcc looks in lib64, as a toolkit's does."""
+        return self.path.resolve().parent.parent / "lib"
 
 
 @dataclass(frozen=True)
@@ -81,3 +87,13 @@ def find_cutlass() -> Cutlass:
     if named:
         raise Declined(f"MOE_KERNELS_CUTLASS is {named}, which has no include/cutlass/version.h")
     raise Declined("the CUTLASS headers were not found; install nvidia-cutlass, or set MOE_KERNELS_CUTLASS")
+
+
+def driver_version() -> tuple[int, ...] | None:
+    """The newest CUDA that NVIDIA's driver runs."""
+    version = ctypes.c_int()
+    try:
+        failed = ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    except OSError:
+        return None
+    return None if failed else (version.value // 1000, version.value % 1000 // 10)
