@@ -6,6 +6,7 @@ from .dispatch import FallbackWarning
 from .functional import fused_experts, fused_moe
 from .gemm import grouped_mm
 from .layer import FusedMoE
+from .lists import grouped_gemm
 from .plan import expert_plan
 from .routing import Routing
 from .version import __version__
@@ -23,6 +24,7 @@ __all__ = [
     "expert_plan",
     "fused_experts",
     "fused_moe",
+    "grouped_gemm",
     "grouped_mm",
     "workspace_bytes",
 ]
