@@ -1,0 +1,144 @@
+// Conversions of block-scaled matrices. A thread takes 16 consecutive elements of a row.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_fp8.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "problem.hpp"
+#include "rows.hpp"
+
+namespace moe::stock {
+
+struct BlockArguments {
+  Device device;
+  Scratch scratch;
+  int64_t operation;  // an index in `Blocks`
+  Rows rows;
+  int64_t k;
+  void* plain;  // the side of the conversion that has no swizzle
+  void* data;
+  uint8_t* scales;
+  const float* global_scales;  // [groups]
+};
+
+struct Block {
+  int64_t group, index, scale_row, column;  // `index` and `column` count blocks
+};
+
+template <class T>
+struct alignas(16) Sixteen {
+  T values[16];
+};
+
+__device__ inline float from_e4m3(uint8_t bits) {
+  return __half2float(__nv_cvt_fp8_to_halfraw(bits, __NV_E4M3));
+}
+
+// To bf16, which holds each product of a value and its scale exactly.
+struct DecodeNvfp4 {
+  static __device__ void apply(const BlockArguments& args, const Block& block) {
+    const uint64_t codes = static_cast<const uint64_t*>(args.data)[block.index];
+    // Placed at the foot of a half's exponent, a code reads as its value times 2^-14.
+    const float scale =
+        from_e4m3(args.scales[swizzled(block.scale_row, block.column, args.k / 16)]) * 0x1p14f;
+    Sixteen<__nv_bfloat16> out;
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      const uint32_t code = codes >> 4 * i;
+      out.values[i] =
+          __float2bfloat16(__half2float(__ushort_as_half((code & 7) << 9 | (code & 8) << 12)) * scale);
+    }
+    static_cast<Sixteen<__nv_bfloat16>*>(args.plain)[block.index] = out;
+  }
+};
+
+struct DecodeMxfp8 {
+  static __device__ void apply(const BlockArguments& args, const Block& block) {
+    const auto in = static_cast<const Sixteen<uint8_t>*>(args.data)[block.index];
+    const uint32_t exponent = args.scales[swizzled(block.scale_row, block.column / 2, args.k / 32)];
+    // 0 means 2^-127 and 255 means NaN: both have the top bit of a float's mantissa.
+    const float scale = __uint_as_float(exponent << 23 | (exponent % 255 == 0) << 22);
+    Sixteen<__nv_bfloat16> out;
+#pragma unroll
+    for (int i = 0; i < 16; ++i) out.values[i] = __float2bfloat16(from_e4m3(in.values[i]) * scale);
+    static_cast<Sixteen<__nv_bfloat16>*>(args.plain)[block.index] = out;
+  }
+};
+
+// Bit for bit what `quantize` in reference/blocks.py gives on the CPU.
+template <class Element>
+struct QuantizeNvfp4 {
+  static __device__ uint64_t encode(float x) {  // to nearest, ties to even
+    const float y = fabsf(x);
+    return __float_as_uint(x) >> 31 << 3 |
+           (y > 0.25f) + (y >= 0.75f) + (y > 1.25f) + (y >= 1.75f) + (y > 2.5f) + (y >= 3.5f) + (y > 5.f);
+  }
+
+  static __device__ void apply(const BlockArguments& args, const Block& block) {
+    const auto in = static_cast<const Sixteen<Element>*>(args.plain)[block.index];
+    float largest = 0;
+#pragma unroll
+    for (int i = 0; i < 16; ++i)
+      if (const float y = fabsf(static_cast<float>(in.values[i])); y > largest || y != y) largest = y;
+    const float global = args.global_scales[block.group];
+    const uint8_t scale = __nv_cvt_float_to_fp8(largest / 6 * global, __NV_SATFINITE, __NV_E4M3);
+    const float step = from_e4m3(scale);
+    uint64_t codes = 0;
+#pragma unroll
+    for (int i = 0; i < 16; ++i) codes |= encode(static_cast<float>(in.values[i]) * global / step) << 4 * i;
+    static_cast<uint64_t*>(args.data)[block.index] = step > 0 ? codes : 0;
+    args.scales[swizzled(block.scale_row, block.column, args.k / 16)] = scale;
+  }
+};
+
+struct SwizzleNvfp4 {
+  static __device__ void apply(const BlockArguments& args, const Block& block) {
+    args.scales[swizzled(block.scale_row, block.column, args.k / 16)] =
+        static_cast<const uint8_t*>(args.plain)[block.index];
+  }
+};
+
+constexpr int kBlockThreads = 256;
+
+// `ctas` CTAs share each group.
+template <class Operation>
+__global__ void __launch_bounds__(kBlockThreads) for_each_block(BlockArguments args, int ctas) {
+  const int group = blockIdx.x / ctas;
+  const Span span = args.rows.span(group);
+  const int64_t columns = args.k / 16, stride = int64_t{ctas} * kBlockThreads;
+  for (int64_t i = blockIdx.x % ctas * kBlockThreads + threadIdx.x; i < span.count * columns; i += stride)
+    Operation::apply(args, {group, span.first * columns + i, span.first_scale + i / columns, i % columns});
+}
+
+template <class Operation>
+struct ForEachBlock {
+  static void load() { allow_shared_memory(for_each_block<Operation>, 0); }
+
+  static void run(const BlockArguments& args) {
+    const int64_t groups = args.rows.groups, blocks = args.rows.rows * (args.k / 16);
+    const int ctas = std::min(blocks / (groups * kBlockThreads) + 1, 8 * args.device.sms);
+    for_each_block<Operation><<<ctas * groups, kBlockThreads, 0, args.device.stream>>>(args, ctas);
+    check(cudaGetLastError());
+  }
+};
+
+struct Blocks {
+  // In the order of _OPERATIONS in cutlass/stock/blocks.py.
+  using All = Variants<ForEachBlock<DecodeNvfp4>, ForEachBlock<DecodeMxfp8>, ForEachBlock<SwizzleNvfp4>,
+                       ForEachBlock<QuantizeNvfp4<__nv_bfloat16>>, ForEachBlock<QuantizeNvfp4<__half>>,
+                       ForEachBlock<QuantizeNvfp4<float>>>;
+
+  static void load() { All::load(); }
+
+  static void run(const char* bytes) {
+    BlockArguments args;
+    std::memcpy(&args, bytes, sizeof(args));
+    All::run(args.operation, args);
+  }
+};
+
+}  // namespace moe::stock
