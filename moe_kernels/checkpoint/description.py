@@ -141,7 +141,7 @@ def _activation(config: Config, family: Family) -> Activation:
             raise config.error(f"swiglu_limit: expected a positive number, got {limit}")
         return Activation(family.activation, limit=limit)
     if (name := config.get("hidden_act", str, "silu")) not in _ACTIVATIONS:
-        raise config.error(f"hidden_act {name} is not supported; these are: {', '.join(_ACTIVATIONS)}")
+        raise config.error(f"hidden_act {name!r} is not supported; these are: {', '.join(_ACTIVATIONS)}")
     return Activation(_ACTIVATIONS[name])
 
 

@@ -76,7 +76,7 @@ def test_a_nested_text_config(single, originals):
         ({"n_routed_experts": 0}, "this model has no layer with experts"),
         ({"n_group": 3}, "groups: expected a divisor of the 8 experts"),
         ({"scoring_func": "softmax"}, "scoring_func: expected sigmoid"),
-        ({"hidden_act": "mish"}, "hidden_act mish is not supported"),
+        ({"hidden_act": "mish"}, "hidden_act 'mish' is not supported"),
         ({"quantization_config": {"quant_method": "awq"}}, "quant_method awq is not supported"),
         (
             {"quantization_config": {"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}},
