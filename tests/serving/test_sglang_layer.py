@@ -205,6 +205,15 @@ def test_other_servers_get_the_default_runner_unless_strict(arguments, reason, m
         sglang_rig.start(**arguments)
 
 
+def test_it_is_said_when_sglang_overrules_the_flag(caplog):
+    """As it does for mxfp8 checkpoints while it resolves the arguments."""
+    from sglang.srt.runtime_context import get_context
+
+    get_context().override("test", moe_runner_backend="triton")
+    adapter.install()
+    assert "all are left to SGLang (SGLang replaced the runner with triton)" in caplog.text
+
+
 def test_another_runner_is_left_alone():
     sglang_rig.start(moe_runner_backend="triton")
     layer = build(Checkpoint("bf16"))

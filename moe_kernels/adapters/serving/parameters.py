@@ -35,7 +35,8 @@ class Encoding:
 
 
 def _view(storage: torch.UntypedStorage, start: int, shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
-    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, start // dtype.itemsize, shape)
+    flat = torch.empty(0, dtype=dtype, device=storage.device)
+    return flat.set_(storage, start // dtype.itemsize, (shape.numel(),), (1,)).view(shape)
 
 
 class Projection:

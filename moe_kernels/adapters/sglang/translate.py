@@ -4,8 +4,10 @@ import torch
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.moe_runner.base import MoeRunnerConfig
 from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase
-from sglang.srt.runtime_context import get_device, get_exec, get_lora, get_parallel
+from sglang.srt.runtime_context import get_device, get_exec, get_lora, get_parallel, get_server_args
 from torch import nn
+
+from moe_kernels_plugins import SGLANG_BACKEND
 
 from ...activation import Activation
 from ...formats import nvfp4
@@ -30,7 +32,9 @@ _SCALING_OFF_CUDA = ("deepseek_v2", "glm4_moe", "glm4_moe_lite", "minicpm5")  # 
 
 def check_server() -> None:
     moe, lora, device = get_exec().moe, get_lora(), get_device().device
+    overruled = get_server_args().moe_runner_backend == SGLANG_BACKEND != moe.moe_runner_backend
     obstacles = {
+        f"SGLang replaced the runner with {moe.moe_runner_backend}": overruled,
         f"the {device} device": device not in ("cuda", "cpu"),
         "ROCm": torch.version.hip is not None,
         "LoRA": lora.enable_lora or lora.lora_paths,

@@ -1,6 +1,5 @@
 """Our experts as the middle step of vLLM's modular kernel, between its dispatch and its combine."""
 
-import weakref
 from typing import Any
 
 import torch
@@ -25,7 +24,7 @@ class MoeKernelsExperts(mk.FusedMoEExpertsModular):
 
     def __init__(self, *, layer: RoutedExperts, served: ServedExperts, **configs: Any) -> None:
         super().__init__(**configs)
-        self._layer, self._served = weakref.proxy(layer), served
+        self._layer, self._served = layer, served
 
     @staticmethod
     def activation_format() -> mk.FusedMoEActivationFormat:
