@@ -5,6 +5,7 @@ status is 1 if a result is wrong, a check fails to finish, or every back end ask
 """
 
 import argparse
+import contextlib
 import dataclasses
 import itertools
 import json
@@ -13,9 +14,13 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import torch
+
 from .. import measure
+from ..backend import Declined
+from ..cutlass.stock import chip
 from ..dispatch import BACKENDS
-from . import arguments, machine
+from . import arguments, blackwell, machine
 from .selftest import Check, run_checks
 
 JSON_VERSION = 1
@@ -31,15 +36,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--json", action="store_true", help="print one JSON object")
 
 
-def _checks(args: argparse.Namespace) -> Iterator[Check]:
+def _in_children(jobs: list[tuple[str, list[str]]], device: torch.device, timeout: float) -> list[Check]:
+    with ThreadPoolExecutor(min(_MAX_CHILDREN, os.cpu_count() or 1)) as pool:
+        return list(itertools.chain(*pool.map(lambda job: run_checks(*job, device, timeout), jobs)))
+
+
+def _try_blackwell(device: torch.device, timeout: float) -> list[Check]:
+    """Lets its native kernels serve on this machine if every one passes, and withdraws them if not."""
+    if (arch := chip.blackwell_arch(device)) is None:
+        return []
+    checks = _in_children([(blackwell.NAME, [name]) for name in blackwell.trials_for(arch)], device, timeout)
+    with contextlib.suppress(Declined):  # no toolchain or cache, which the checks have reported
+        chip.record_check(device, all(check.status == "ok" for check in checks))
+    return checks
+
+
+def _checks(args: argparse.Namespace) -> list[Check]:
     formats = list(dict.fromkeys(args.format))
     jobs = []
     for backend in dict.fromkeys(args.backend):
         builds = backend == "cutlass" and args.device.type == "cuda"  # nvcc takes longer than a new process
         jobs += [(backend, [format]) for format in formats] if builds else [(backend, formats)]
-    with ThreadPoolExecutor(min(_MAX_CHILDREN, os.cpu_count() or 1)) as pool:
-        for checks in pool.map(lambda job: run_checks(job[0], job[1], args.device, args.timeout), jobs):
-            yield from checks
+    trials = _try_blackwell(args.device, args.timeout) if "cutlass" in args.backend else []
+    return trials + _in_children(jobs, args.device, args.timeout)
 
 
 def _describe(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
@@ -79,7 +98,7 @@ def _print_checks(checks: list[Check]) -> None:
     for _, same in itertools.groupby(checks, line_of):
         first, *others = same
         formats = ", ".join(check.format for check in (first, *others))
-        formats = "every format" if 1 + len(others) == len(measure.FORMATS) else formats
+        formats = "every format" if formats == ", ".join(measure.FORMATS) else formats
         notes = [] if first.error is None else [f"error {first.error:.2%}"]
         notes += [first.detail] if first.detail else []
         print(f"{first.backend:<12}{formats:<13} {first.status:<9}{'; '.join(notes)}")
@@ -91,7 +110,7 @@ def run(args: argparse.Namespace) -> int:
         for name, text in _describe(facts):
             print(f"{name:<12}{text}")
         print(f"\nChecking on {args.device}. Kernels that are not cached are built first.", flush=True)
-    checks = list(_checks(args))
+    checks = _checks(args)
     served = [check for check in checks if check.status != "declined"]
     bad = sum(check.status != "ok" for check in served)
     healthy = bool(served) and not bad

@@ -13,8 +13,10 @@ import torch
 
 from .. import measure
 from ..backend import Declined
+from ..cutlass.stock import chip
 from ..layer import FusedMoE
 from ..routing import Routing
+from . import blackwell
 
 _TOKENS = (3, 200)  # few and many tokens take different kernels
 _PREFIX = "moe-kernels check: "  # libraries print to the same stream
@@ -49,12 +51,29 @@ def _check(backend: str, format: str, device: torch.device) -> Check:
     return Check(backend, format, "ok", error)
 
 
+def try_kernel(name: str, device: torch.device, backend: str = "cutlass") -> Check:
+    """Rows are also judged one by one, at three times the bound, so that none can hide among the rest."""
+    trial, bound = blackwell.TRIALS[name]
+    torch.manual_seed(0)
+    got, want = (result.float() for result in trial(device, backend))
+    if not got.isfinite().all():
+        return Check(blackwell.NAME, name, "wrong", detail="NaN or infinity")
+    error = measure.relative_error(got, want)
+    if error > bound or ((got - want).norm(dim=1) > 3 * bound * want.norm(dim=1)).any():
+        return Check(
+            blackwell.NAME, name, "wrong", error, f"the bound is {bound:.1%}, or {3 * bound:.1%} in a row"
+        )
+    return Check(blackwell.NAME, name, "ok", error)
+
+
 def serve() -> None:
     """The child's work. It stops after a failure, which may have left the device unusable."""
     backend, device, *formats = sys.argv[2:]
+    chip.on_trial = backend == blackwell.NAME
     for format in formats:
         try:
-            check = _check(backend, format, torch.device(device))
+            place = torch.device(device)
+            check = try_kernel(format, place) if chip.on_trial else _check(backend, format, place)
         except Declined as reason:
             check = Check(backend, format, "declined", detail=str(reason).split("serve this: ", 1)[-1])
         except Exception as error:

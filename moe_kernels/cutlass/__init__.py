@@ -7,6 +7,8 @@ from ..formats import fragments
 from ..weights import ExpertWeights
 from . import support
 from .launch import Layer, Matmul
+from .stock import blackwell
+from .stock.chip import blackwell_arch
 
 
 def _check_device(device: torch.device) -> None:
@@ -17,6 +19,8 @@ def _check_device(device: torch.device) -> None:
 
 
 def prepare(weights: ExpertWeights) -> ExpertWeights:
+    if blackwell_arch(weights.device):
+        return weights
     _check_device(weights.device)
     if weights.format not in fragments.GROUPS:
         return weights
@@ -29,12 +33,16 @@ def prepare(weights: ExpertWeights) -> ExpertWeights:
 
 
 def layer_kernel(problem: LayerProblem) -> LayerKernel:
+    if blackwell_arch(problem.device):
+        return blackwell.layer_kernel(problem)
     _check_device(problem.device)
     support.check_layer(problem)
     return Layer(problem)
 
 
 def matmul_kernel(problem: MatmulProblem) -> MatmulKernel:
+    if blackwell_arch(problem.device):
+        return blackwell.matmul_kernel(problem)
     _check_device(problem.device)
     support.check_matmul(problem)
     return Matmul(problem)

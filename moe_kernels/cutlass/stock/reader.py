@@ -32,7 +32,7 @@ def _view_function() -> int:
 @functools.cache
 def _read_function() -> Callable[[bytes, ctypes.Array], bool]:
     try:
-        read = ctypes.PyDLL(str(build.library_for(source.reader_source(), "80"))).moe_read
+        read = ctypes.PyDLL(str(build.library_for(source.reader_source(), build.HOST))).moe_read
     except OSError as error:
         raise Declined(f"its kernels could not be loaded: {error}") from error
     read.argtypes, read.restype = [ctypes.c_char_p] * 2, ctypes.c_bool

@@ -1,0 +1,110 @@
+"""`FusedMoE` and `grouped_mm` on Blackwell's native kernels. PyTorch operations do all but the GEMMs."""
+
+from dataclasses import dataclass
+
+import torch
+
+from ...activation import IDENTITY
+from ...backend import Declined, LayerCall, LayerProblem, MatmulProblem
+from ...formats import e2m1
+from ...formats.blocks import Converter, Groups, Matmul, Operand
+from ...formats.scales import E4M3_MAX, scale_for
+from ...formats.stored import CHECKPOINT, WeightSpec
+from ...plan import expert_plan
+from ...reference.activation import activate
+from ...reference.routing import local_ids, route
+from ...weights import ExpertWeights
+from . import blocks
+
+
+def _is_packed(weights: WeightSpec, strides: tuple[int, int, int]) -> bool:
+    first = int(weights.experts == 1)  # torch keeps any stride for a dimension of one
+    return weights.layout == CHECKPOINT and weights.aligned and weights.strides[first:] == strides[first:]
+
+
+@dataclass(frozen=True)
+class Fp4Layer:
+    """Each row is quantised under a float32 scale of its own, so that no token affects another."""
+
+    problem: LayerProblem
+    converter: Converter
+    up: Matmul
+    down: Matmul
+
+    def describe(self, tokens: int) -> str:
+        return "CUTLASS's block-scaled grouped GEMM, on nvfp4 activations"
+
+    def __call__(self, call: LayerCall) -> None:
+        problem, weights, ids = self.problem, call.weights, call.ids
+        if weights is None or ids is None:
+            assert problem.routing is not None and call.logits is not None
+            weights, ids = route(problem.routing, call.logits, call.score_bias)
+        ids = local_ids(ids, call.expert_map, problem.w2.experts).flatten()
+        plan = expert_plan(ids, problem.w2.experts, problem.w2.n, problem.w2.k)
+        groups, order = Groups(plan.problem_sizes, plan.expert_offsets, plan.sf_offsets), plan.order.long()
+        experts, weights = ids[order], weights.float().reshape(-1, 1)[order]
+
+        x = call.x[order // problem.top_k].float()
+        hidden = self._project(self.up, x * weights if problem.weight_input else x, call.w13, groups, experts)
+        hidden = activate(problem.activation, hidden, call.w13.interleaved)
+        y = self._project(self.down, hidden, call.w2, groups, experts)
+        y = torch.where(experts[:, None] >= 0, y if problem.weight_input else y * weights, 0)
+        total, *others = (
+            torch.empty_like(y).index_copy_(0, order, y).unflatten(0, (-1, problem.top_k)).unbind(1)
+        )
+        call.out.copy_(sum(others, total))
+
+    def _project(
+        self,
+        matmul: Matmul,
+        rows: torch.Tensor,
+        weights: ExpertWeights,
+        groups: Groups,
+        experts: torch.Tensor,
+    ) -> torch.Tensor:
+        """float32 to float32. Rows in no group give garbage."""
+        assert weights.scale is not None and weights.global_scale is not None
+        count, n, _ = weights.shape
+        row_scales = scale_for(rows.abs().amax(1, keepdim=True), e2m1.MAX * E4M3_MAX)
+        a = self.converter.quantize((rows / row_scales).contiguous(), rows.new_ones(count), groups)
+        product = rows.new_empty((len(rows), n), dtype=torch.bfloat16)
+        matmul(a, Operand(weights.data, self.converter.swizzle(weights.scale, groups)), None, groups, product)
+        scales = weights.global_scale.view(count, -1)[experts] * row_scales  # [rows, 1 or 2]
+        if weights.interleaved:
+            result = product.unflatten(1, (-1, scales.shape[1])) * scales[:, None, :]
+        else:
+            result = product.unflatten(1, (scales.shape[1], -1)) * scales[:, :, None]
+        return result.flatten(1) if weights.bias is None else result.flatten(1) + weights.bias[experts]
+
+
+def layer_kernel(problem: LayerProblem) -> Fp4Layer:
+    projections = problem.w13, problem.w2
+    if problem.precision != "fp4" or any(weights.format != "nvfp4" for weights in projections):
+        raise Declined('on Blackwell it serves only nvfp4 weights with activation_precision="fp4"')
+    if not all(_is_packed(w, (w.n * w.k // 2, w.k // 2, 1)) for w in projections):
+        raise Declined("on Blackwell it reads only contiguous weights in the checkpoint layout")
+    up, down = (blocks.Matmul(problem.device, "nvfp4", torch.bfloat16, w.n, w.k) for w in projections)
+    return Fp4Layer(problem, blocks.Converter(problem.device), up, down)
+
+
+@dataclass(frozen=True)
+class DenseMatmul:
+    matmul: Matmul
+
+    def __call__(
+        self, a: torch.Tensor, weights: ExpertWeights, ends: torch.Tensor, out: torch.Tensor
+    ) -> None:
+        ends = ends.clamp(0, len(a)).cummax(0).values
+        rows = ends.diff(prepend=ends.new_zeros(1))
+        groups = Groups(rows[:, None].repeat(1, 3), ends - rows)  # of m, n and k, only m is read
+        self.matmul(Operand(a), Operand(weights.data), None, groups, out.zero_())
+
+
+def matmul_kernel(problem: MatmulProblem) -> DenseMatmul:
+    w = problem.weights
+    if w.format != "dense" or w.bias_dtype is not None or problem.activation != IDENTITY:
+        raise Declined("on Blackwell it serves only 16-bit weights, with no bias or activation")
+    k_major = _is_packed(w, (w.n * w.k, w.k, 1))
+    if not k_major and not _is_packed(w, (w.n * w.k, 1, w.n)):
+        raise Declined(f"it cannot read b with strides {w.strides} at this address; pass a contiguous copy")
+    return DenseMatmul(blocks.Matmul(problem.device, problem.dtype, problem.out_dtype, w.n, w.k, k_major))
