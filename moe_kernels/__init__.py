@@ -1,5 +1,7 @@
 """Fast mixture-of-experts layers and grouped GEMMs. Names outside `__all__` are unstable."""
 
+from typing import TYPE_CHECKING
+
 from .activation import Activation
 from .backend import Declined
 from .dispatch import FallbackWarning
@@ -26,5 +28,18 @@ __all__ = [
     "fused_moe",
     "grouped_gemm",
     "grouped_mm",
+    "tune",
     "workspace_bytes",
 ]
+
+if TYPE_CHECKING:
+    from .tuning import tune
+else:
+
+    def __getattr__(name: str) -> object:
+        """The tuner imports the compiler's driver, which most programs never need."""
+        if name != "tune":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from .tuning import tune
+
+        return tune

@@ -12,6 +12,7 @@ from typing import Generic, TypeVar, cast
 
 import torch
 
+from . import tuned
 from .backend import Backend, Declined, LayerKernel, LayerProblem, MatmulKernel, MatmulProblem
 from .checks import check_choice
 from .formats import as_checkpoint
@@ -97,7 +98,8 @@ def _layer_kernel(problem: LayerProblem, name: str) -> LayerKernel:
 
 def layer_kernel(problem: LayerProblem, backend: str) -> Choice[LayerKernel]:
     """`backend` comes from `resolve` or `or_slower`, here and below."""
-    return _first(backend, problem.device, lambda name: _layer_kernel(problem, name))
+    allowed = _candidates(backend)
+    return _first(backend, problem.device, lambda name: tuned.apply(problem, name, allowed, _layer_kernel))
 
 
 def matmul_kernel(problem: MatmulProblem, backend: str) -> Choice[MatmulKernel]:

@@ -20,6 +20,8 @@ __all__ = ["main"]
 COMMANDS = [
     "run",
     "doctor",
+    "build",
+    "tune",
 ]
 # What bad input or an unfit machine raises. Anything else is a fault of ours and keeps its traceback.
 _USER_ERRORS = (ValueError, OSError, ImportError, Declined, torch.OutOfMemoryError)

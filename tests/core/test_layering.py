@@ -21,6 +21,7 @@ LAYERS = [
     "weights workspace",
     "backend autocast partition",
     "cutlass triton reference",
+    "tuned",
     "dispatch plan",
     "runner matmul stock_dispatch",
     "ops state",

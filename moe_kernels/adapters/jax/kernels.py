@@ -1,0 +1,142 @@
+"""Calls of the `cutlass` kernels as XLA custom calls."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+
+from ...backend import LayerCall, LayerProblem, MatmulProblem
+from ...cutlass import support
+from ...cutlass.launch import LayerPacker, MatmulPacker
+from ...workspace import chunk_tokens, workspace_bytes
+from . import arrays, handler
+from .weights import ExpertWeights
+
+_PLACEHOLDER = 1 << 62  # and up: beyond any size or flag in an argument struct
+
+
+@dataclass
+class _Buffer:
+    """Stands in for a tensor while arguments are packed, with a placeholder for its address."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    number: int
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    def data_ptr(self) -> int:
+        return _PLACEHOLDER + self.number
+
+
+class _CustomCall:
+    """Collects the operands, then the results, of one call."""
+
+    def __init__(self) -> None:
+        self._operands: list[jax.Array] = []
+        self._results: list[jax.ShapeDtypeStruct] = []
+        self._aliases: dict[int, int] = {}
+
+    def _next(self, like: Any) -> _Buffer:
+        return _Buffer(
+            like.shape, arrays.torch_dtype("array", like), len(self._operands) + len(self._results)
+        )
+
+    def operand(self, array: jax.Array | None) -> Any:
+        if array is None:
+            return None
+        buffer = self._next(array)
+        self._operands.append(array)
+        return buffer
+
+    def weights(self, weights: ExpertWeights) -> Any:
+        return weights._native(lambda _, array: self.operand(array))
+
+    def result(self, shape: tuple[int, ...], dtype: Any, overwrites: _Buffer | None = None) -> Any:
+        if overwrites is not None:
+            self._aliases[overwrites.number] = len(self._results)
+        buffer = self._next(like := jax.ShapeDtypeStruct(shape, dtype))
+        self._results.append(like)
+        return buffer
+
+    def emit(self, library: str, arguments: bytes) -> jax.Array:
+        """Returns the first result. Every buffer is declared row-major."""
+        words = np.frombuffer(arguments, np.int64)
+        is_address = words >= _PLACEHOLDER
+        call = jax.ffi.ffi_call(
+            handler.TARGET,
+            self._results,
+            input_layouts=[tuple(range(array.ndim)) for array in self._operands],
+            output_layouts=[tuple(range(array.ndim)) for array in self._results],
+            input_output_aliases=self._aliases,
+            vmap_method="sequential",
+        )
+        buffers = np.where(is_address, words - _PLACEHOLDER, -1)
+        return call(*self._operands, library=library, words=np.where(is_address, 0, words), buffers=buffers)[
+            0
+        ]
+
+
+@functools.cache
+def matmul(problem: MatmulProblem, sms: int) -> Callable[..., jax.Array]:
+    """Builds the kernel or raises `Declined`, as `layer` does."""
+    support.check_matmul(problem)
+    packer = MatmulPacker(problem, sms)
+    library, width = handler.library_name(packer.source), problem.weights.n // (1 + problem.activation.gated)
+
+    def run(a: jax.Array, weights: ExpertWeights, sizes: jax.Array, out: jax.Array | None) -> jax.Array:
+        call, ends = _CustomCall(), jnp.cumsum(sizes, dtype=jnp.int32)
+        operands = call.operand(a), call.weights(weights), call.operand(ends)
+        result = call.result((a.shape[0], width), a.dtype, overwrites=call.operand(out))
+        return call.emit(library, packer.pack(*operands, result, stream=0))
+
+    return run
+
+
+@functools.cache
+def layer(problem: LayerProblem, sms: int) -> Callable[..., jax.Array]:
+    support.check_layer(problem)
+    packer = LayerPacker(problem, sms)
+    library = handler.library_name(packer.source)
+
+    def run_chunk(
+        x: jax.Array,
+        logits: jax.Array,
+        w13: ExpertWeights,
+        w2: ExpertWeights,
+        score_bias: jax.Array | None,
+        expert_map: jax.Array | None,
+        in_place: bool,
+    ) -> jax.Array:
+        call = _CustomCall()
+        tokens = call.operand(x)
+        operands = LayerCall(
+            tokens,
+            call.weights(w13),
+            call.weights(w2),
+            out=tokens,
+            logits=call.operand(logits),
+            score_bias=call.operand(score_bias),
+            expert_map=call.operand(expert_map),
+        )
+        out = call.result(x.shape, x.dtype, overwrites=tokens if in_place else None)
+        scratch_bytes = workspace_bytes(operands.w13, operands.w2, x.shape[0], problem.top_k)
+        scratch = call.result((-(-scratch_bytes // 4),), jnp.int32)  # 2 GiB of bytes would overflow int32
+        return call.emit(library, packer.pack(dataclasses.replace(operands, out=out, workspace=scratch), 0))
+
+    def run(x: jax.Array, logits: jax.Array, w13: ExpertWeights, w2: ExpertWeights, *rest: Any) -> jax.Array:
+        chunks = -(-x.shape[0] // chunk_tokens(w2._native(), problem.top_k))
+        if chunks == 1:
+            return run_chunk(x, logits, w13, w2, *rest)
+        parts = zip(jnp.array_split(x, chunks), jnp.array_split(logits, chunks), strict=True)
+        return jnp.concatenate([run_chunk(*part, w13, w2, *rest) for part in parts])
+
+    return run

@@ -1,0 +1,158 @@
+"""`moe_kernels.ExpertWeights` as a pytree of JAX arrays."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import torch
+
+from ... import weights as native
+from ...backend import Declined
+from ...checks import check_type
+from ...formats import as_checkpoint, fragments
+from ...formats.stored import CHECKPOINT, TENSOR_NAMES
+from . import arrays
+from .device import hopper_sms
+
+_FACTS = ("format", "shape", "block", "interleaved", "layout")
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ExpertWeights:
+    """Stacked matrices `[E, N, K]`. The class methods are those of `moe_kernels.ExpertWeights`.
+
+    Only `dense` can be traced. The others check and normalise their values on the host, once.
+    """
+
+    format: str
+    shape: tuple[int, int, int]
+    data: jax.Array
+    scale: jax.Array | None = None
+    global_scale: jax.Array | None = None
+    bias: jax.Array | None = None
+    input_scale: jax.Array | None = None
+    block: tuple[int, int] | None = None
+    interleaved: bool = False
+    layout: str = CHECKPOINT
+    transposed: bool = False  # `data` is `[E, K, N]`
+
+    @classmethod
+    def dense(
+        cls,
+        data: jax.Array,
+        bias: jax.Array | None = None,
+        *,
+        interleaved: bool = False,
+        transposed: bool = False,
+    ) -> "ExpertWeights":
+        """With `transposed`, `data` is `[E, K, N]`, as `jax.lax.ragged_dot` takes it."""
+        matrices = arrays.outline("data", data)
+        checked = native.ExpertWeights.dense(
+            matrices.mT if transposed and matrices.dim() == 3 else matrices,
+            None if bias is None else arrays.outline("bias", bias),
+            interleaved=interleaved,
+        )
+        return cls(**_facts(checked), data=data, bias=bias, transposed=transposed)
+
+    @classmethod
+    def fp8(
+        cls,
+        data: jax.Array,
+        scale: jax.Array,
+        bias: jax.Array | None = None,
+        *,
+        block: tuple[int, int] | None = None,
+        input_scale: jax.Array | None = None,
+        interleaved: bool = False,
+    ) -> "ExpertWeights":
+        tensors = _on_host(data=data, scale=scale, bias=bias, input_scale=input_scale)
+        return cls.from_torch(native.ExpertWeights.fp8(**tensors, block=block, interleaved=interleaved))
+
+    @classmethod
+    def nvfp4(
+        cls,
+        data: jax.Array,
+        scale: jax.Array,
+        global_scale: jax.Array,
+        bias: jax.Array | None = None,
+        *,
+        interleaved: bool = False,
+    ) -> "ExpertWeights":
+        tensors = _on_host(data=data, scale=scale, global_scale=global_scale, bias=bias)
+        return cls.from_torch(native.ExpertWeights.nvfp4(**tensors, interleaved=interleaved))
+
+    @classmethod
+    def mxfp4(
+        cls, data: jax.Array, scale: jax.Array, bias: jax.Array | None = None, *, interleaved: bool = False
+    ) -> "ExpertWeights":
+        tensors = _on_host(data=data, scale=scale, bias=bias)
+        return cls.from_torch(native.ExpertWeights.mxfp4(**tensors, interleaved=interleaved))
+
+    @classmethod
+    def quantize(
+        cls, data: jax.Array, format: str, bias: jax.Array | None = None, *, interleaved: bool = False
+    ) -> "ExpertWeights":
+        tensors = _on_host(data=data, bias=bias)
+        return cls.from_torch(
+            native.ExpertWeights.quantize(**tensors, format=format, interleaved=interleaved)
+        )
+
+    @classmethod
+    def from_torch(cls, weights: native.ExpertWeights) -> "ExpertWeights":
+        """A copy on JAX's default device, in the checkpoint layout."""
+        check_type("weights", weights, native.ExpertWeights)
+        return cls._copy_of(as_checkpoint(weights))
+
+    @classmethod
+    def _copy_of(cls, weights: native.ExpertWeights) -> "ExpertWeights":
+        return cls(**_facts(weights), **{name: arrays.from_torch(t) for name, t in weights.tensors().items()})
+
+    def prepare(self) -> "ExpertWeights":
+        """FP4 repacked for the Hopper kernels, if JAX's devices are Hoppers. Others stay as they are."""
+        if self.format not in fragments.GROUPS or self.layout != CHECKPOINT:
+            return self
+        try:
+            hopper_sms()
+            return self._copy_of(fragments.pack(self._native(arrays.to_torch)))
+        except (Declined, fragments.Inexact):
+            return self
+
+    def _arrays(self) -> dict[str, jax.Array]:
+        return {name: array for name in TENSOR_NAMES if (array := getattr(self, name)) is not None}
+
+    def _native(self, convert: Callable[[str, jax.Array], Any] = arrays.outline) -> native.ExpertWeights:
+        """The experts are counted afresh, since `shard_map` and `scan` cut a pytree's arrays."""
+        tensors = {name: convert(name, array) for name, array in self._arrays().items()}
+        if self.transposed and isinstance(tensors["data"], torch.Tensor):
+            tensors["data"] = tensors["data"].mT
+        return native.ExpertWeights(**_facts(self) | {"shape": self._shape()}, **tensors)
+
+    def _shape(self) -> tuple[int, int, int]:
+        (_, n, k), stored = self.shape, self.data.shape
+        if self.layout != CHECKPOINT:
+            wanted: tuple[int, ...] = -(-n // fragments.ROWS), -(-k // fragments.COLUMNS), stored[-1]
+        else:
+            wanted = (k, n) if self.transposed else (n, k // 2 if self.format in fragments.GROUPS else k)
+        if stored[1:] != wanted or any(array.shape[:1] != stored[:1] for array in self._arrays().values()):
+            shapes = {name: list(array.shape) for name, array in self._arrays().items()}
+            raise ValueError(
+                f"weights: expected whole experts of {n} by {k}, as many in each array, got {shapes}"
+            )
+        return stored[0], n, k
+
+
+def _facts(weights: ExpertWeights | native.ExpertWeights) -> dict[str, Any]:
+    return {name: getattr(weights, name) for name in _FACTS}
+
+
+def _on_host(**named: jax.Array | None) -> dict[str, Any]:
+    return {name: arrays.to_torch(name, array) for name, array in named.items() if array is not None}
+
+
+jax.tree_util.register_dataclass(
+    ExpertWeights,
+    data_fields=list(TENSOR_NAMES),
+    meta_fields=[field.name for field in dataclasses.fields(ExpertWeights) if field.name not in TENSOR_NAMES],
+)

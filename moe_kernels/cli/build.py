@@ -1,0 +1,117 @@
+"""Compile kernels ahead of time; needs no GPU.
+
+A machine whose MOE_KERNELS_PREBUILT names the folder needs neither nvcc nor a writable disk. Running
+the command again adds to the folder. The exit status is 1 if any library could not be built.
+"""
+
+import argparse
+import functools
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from .. import inventory
+from ..backend import Declined
+from ..checkpoint import ModelDescription
+from ..cutlass import build, cache, export, launch, support, toolchain
+from ..cutlass.export import Unit
+from ..cutlass.stock import source as stock_source
+from ..cutlass.stock import tiles
+from . import arguments, model_options
+
+_ARCHITECTURES = (80, 86, 87, 89, 90, 100, 120)
+_ANY_SMS = 1  # sources do not depend on the count
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    model_options.add_arguments(parser)
+    add = parser.add_argument
+    add("--ep", type=arguments.positive, default=1, help="ranks that split the experts")
+    add(
+        "--grouped-mm",
+        type=model_options.three_sizes,
+        action="append",
+        default=[],
+        metavar="G,K,N",
+        help="grouped_mm with such weights, in --format; may be repeated",
+    )
+    add("--grouped-gemm", action="store_true", help="grouped_gemm, for any sizes, in --dtype")
+    add("--jax", action="store_true", help="the handler through which the installed JAX launches kernels")
+    add("--arch", type=int, choices=_ARCHITECTURES, default=90, help="compute capability (default: 90)")
+    add("--out", type=Path, required=True, metavar="DIR")
+    add("--emit-source", action="store_true", help="write sources and a Makefile instead of compiling")
+    add("--jobs", type=arguments.positive, help="compilers at once (default: one for each core, up to 16)")
+
+
+def _layer_units(model: ModelDescription, **options: Any) -> Iterator[Unit]:
+    essential = inventory.routed_problems(model, **options)
+    for layer in inventory.layer_problems(model, **options):
+        label = f"layer: {inventory.summary(layer)}, routed {'here' if layer.routing else 'by the caller'}"
+        try:
+            support.check_layer(layer)
+        except Declined as reason:
+            if layer in essential:
+                raise Declined(f"the cutlass back end cannot serve this {label}: {reason}") from None
+            print(f"Left to another back end: {label}: {reason}", file=sys.stderr)
+        else:
+            yield Unit(label, launch.LayerPacker(layer, _ANY_SMS).source)
+
+
+def _list_units(arch: int, dtype: torch.dtype) -> Iterator[Unit]:
+    config = tiles.default_config(90 if arch == 90 else 80)
+    yield Unit("grouped_gemm: the reader of lists", stock_source.reader_source(), "80")
+    for k_major, order in ((False, "row"), (True, "column")):
+        text = stock_source.list_source(config, dtype, dtype, k_major)
+        yield Unit(f"grouped_gemm: {order}-major B", text, f"{arch}{'a' * (arch == 90)}")
+
+
+def _units(args: argparse.Namespace) -> Iterator[Unit]:
+    model = model_options.description(args)
+    dtype = inventory.DTYPES.get(args.dtype or args.format, torch.bfloat16)
+    if args.arch != 90 and (model or args.grouped_mm or args.jax):
+        raise ValueError(f"--arch: only --grouped-gemm can be built for {args.arch}; the rest is for 90")
+    if model is not None:
+        yield from _layer_units(model, tp=args.tp, ep=args.ep, batch_invariant=args.batch_invariant)
+    for groups, k, n in args.grouped_mm:
+        for matmul in inventory.matmul_problems(groups, k, n, args.format or args.dtype or "bf16", dtype):
+            support.check_matmul(matmul)
+            shape = [groups, k, n] if support.is_transposed(matmul.weights) else [groups, n, k]
+            label = f"grouped_mm: {matmul.weights.format} stored as {shape}"
+            yield Unit(label, launch.MatmulPacker(matmul, _ANY_SMS).source)
+    if args.grouped_gemm:
+        yield from _list_units(args.arch, dtype)
+    if args.jax:
+        from ..adapters.jax.handler import unit
+
+        yield unit()
+
+
+def run(args: argparse.Namespace) -> int:
+    units = list({unit.key: unit for unit in _units(args)}.values())
+    if not units:
+        raise ValueError("nothing to build: give a MODEL, --shape, --grouped-mm, --grouped-gemm or --jax")
+    if not args.emit_source:
+        toolchain.find_nvcc(), toolchain.find_cutlass()  # so that a missing one is reported once
+    folder = args.out.absolute()
+    folder.mkdir(mode=0o755, parents=True, exist_ok=True)
+    if args.emit_source:
+        export.emit(folder, units)
+        print(f"Wrote {len(units)} sources and a Makefile to {folder}")
+        return 0
+    if cache.is_open_to_others(folder):
+        raise ValueError(f"--out: other users can write to {folder}, so its libraries would not be loaded")
+    failures = 0
+    builds = build.in_parallel(functools.partial(export.build_into, folder), units, args.jobs)
+    for unit, reason in tqdm(builds, total=len(units), unit="library", leave=False, disable=None):
+        if reason is None:
+            tqdm.write(f"{unit.key}.so  {unit.label}")
+        else:
+            tqdm.write(f"moe-kernels: error: {unit.label}: {reason}", sys.stderr)
+            failures += 1
+    if not failures:
+        print(f"Use them with MOE_KERNELS_PREBUILT={folder}")
+    return int(failures > 0)

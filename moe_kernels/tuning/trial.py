@@ -1,0 +1,133 @@
+"""What the tuner's child process does: checks and times settings on seeded weights."""
+
+import functools
+import math
+import os
+import signal
+import statistics
+import sys
+from collections.abc import Callable, Sequence
+from multiprocessing.connection import Connection
+
+import torch
+
+from .. import dispatch, measure
+from ..backend import Declined, LayerCall, LayerKernel, LayerProblem
+from ..formats import fragments
+from ..formats.stored import CHECKPOINT, WeightSpec
+from ..memory import made_current
+from ..tuned import Setting
+from ..weights import ExpertWeights
+
+_FP4_RMS = 3  # of random codes
+
+
+def seeded_weights(spec: WeightSpec, device: torch.device) -> ExpertWeights:
+    """Weights of this `spec()` that keep the variance of their input."""
+    shape, std = (spec.experts, spec.n, spec.k), spec.k**-0.5
+    rows, columns = spec.block or (1, 1)
+    grid = {"tensor": (), "halves": (2,), "channel": (spec.n,)}.get(
+        spec.granularity or "", (-(-spec.n // rows), -(-spec.k // columns))
+    )
+    with device:
+        extras: dict = {"block": spec.block, "interleaved": spec.interleaved}
+        if spec.bias_dtype is not None:
+            extras["bias"] = 0.1 * torch.randn(shape[:2], dtype=spec.bias_dtype)
+        if spec.static_input:
+            extras["input_scale"] = torch.full(shape[:1], 0.1)
+        if spec.format in fragments.GROUPS:
+            data = torch.randint(256, (*shape[:2], spec.k // 2), dtype=torch.uint8)
+            groups = (*shape[:2], spec.k // fragments.GROUPS[spec.format])
+            if spec.format == "nvfp4":
+                extras["scale"] = torch.ones(groups, dtype=torch.half).to(torch.float8_e4m3fn)
+                extras["global_scale"] = (0.5 + torch.rand(spec.experts, *grid)) * std / _FP4_RMS
+            else:
+                exponent = 127 + round(math.log2(std / _FP4_RMS))
+                extras["scale"] = torch.randint(exponent - 1, exponent + 1, groups, dtype=torch.uint8)
+        else:
+            data = torch.empty_strided(shape, spec.strides, dtype=spec.dtype)
+            for matrix in data:
+                matrix.copy_(torch.randn(shape[1:]) * (std if spec.format == "dense" else 1))
+            if spec.format == "fp8":
+                extras["scale"] = (0.5 + torch.rand(spec.experts, *grid)) * std
+    weights = ExpertWeights(spec.format, shape, data, **extras)
+    return weights if spec.layout == CHECKPOINT else fragments.pack(weights)
+
+
+class Bench:
+    """One problem's weights."""
+
+    def __init__(self, problem: LayerProblem) -> None:
+        torch.manual_seed(0)
+        self._problem = problem
+        self._weights = (
+            seeded_weights(problem.w13, problem.device),
+            seeded_weights(problem.w2, problem.device),
+        )
+        biased = problem.routing is not None and problem.routing.has_bias
+        self._bias = 0.01 * torch.randn(problem.w2.experts, device=problem.device) if biased else None
+        self._inputs = functools.lru_cache(1)(self._make_inputs)
+
+    def _run(self, kernel: LayerKernel, x: torch.Tensor, logits: torch.Tensor, out: torch.Tensor) -> None:
+        kernel(LayerCall(x, *self._weights, out, logits, self._bias))
+
+    def _make_inputs(self, tokens: int) -> tuple[list[tuple[torch.Tensor, ...]], torch.Tensor]:
+        """Enough to keep the weights out of L2, some experts more popular; and the first one's answer."""
+        problem, inputs = self._problem, []
+        torch.manual_seed(tokens)
+        with problem.device:
+            popularity = 0.3 * torch.randn(problem.w2.experts)
+            for _ in range(max(2, min(16, 8192 // tokens)) if problem.device.type == "cuda" else 1):
+                x = torch.randn(tokens, problem.w2.n).to(problem.dtype)
+                inputs.append((x, torch.randn(tokens, len(popularity)) + popularity, torch.empty_like(x)))
+        expected = torch.empty_like(x, dtype=torch.float32)
+        self._run(dispatch._layer_kernel(problem, "torch"), *inputs[0][:2], expected)
+        return inputs, expected
+
+    def _checked_timer(self, setting: Setting, tokens: int) -> Callable[[], float]:
+        problem, (inputs, expected) = self._problem, self._inputs(tokens)
+        run = functools.partial(self._run, setting.kernel(problem, tokens, dispatch._layer_kernel))
+        out = inputs[0][2].fill_(math.nan)
+        run(*inputs[0])
+        rounds_to_fp8 = problem.precision != "16bit" and "fp8" in (problem.w13.format, problem.w2.format)
+        # Row by row, so that one wrong row cannot hide among many. Single rows vary, hence twice the bound.
+        norms = expected.norm(dim=1)
+        error = ((out - expected).norm(dim=1) / norms.clamp(min=norms.mean())).max().item()
+        if not error <= 2 * (0.06 if rounds_to_fp8 else 0.01):
+            raise Declined(f"it is wrong: a row is {error:.1%} from float32")
+        is_loop = setting.backend == "torch"  # which is slow, and reads its ids on the host
+        return measure.timer(run, inputs[:1] if is_loop else inputs, graph=not is_loop)
+
+    def seconds(self, settings: Sequence[Setting], tokens: int, samples: int) -> list[float]:
+        """The settings take turns, so that a drifting clock treats them alike."""
+        self._inputs(tokens)
+        timers = [self._checked_timer(setting, tokens) for setting in settings]
+        turns = [[sample() for sample in timers] for _ in range(samples)]
+        return [statistics.median(times) for times in zip(*turns, strict=True)]
+
+
+def serve(connection: Connection) -> None:
+    """Answers each request with (seconds or a reason, whether this process can go on)."""
+    bench, current = None, None
+    while True:
+        try:
+            problem, limit, *request = connection.recv()
+        except EOFError:
+            return
+        signal.alarm(math.ceil(limit) + 10)  # ends a hang even if the parent has been killed
+        try:
+            with made_current(problem.device):
+                if bench is None or problem != current:
+                    bench = None  # frees its weights first
+                    bench, current = Bench(problem), problem
+                connection.send((bench.seconds(*request), True))
+        except Declined as reason:
+            connection.send((str(reason), True))
+        except Exception as error:  # a CUDA error lasts as long as the process
+            connection.send((f"it crashed: {type(error).__name__}: {error}".partition("\n")[0], False))
+            os._exit(1)
+        signal.alarm(0)
+
+
+if __name__ == "__main__":
+    serve(Connection(int(sys.argv[1])))
