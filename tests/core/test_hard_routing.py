@@ -82,6 +82,8 @@ def test_a_dropped_group_never_beats_a_negative_score(target):
     ("experts", "top_k"), [(1, 1), (60, 4), (160, 6), (384, 8), (512, 10), (896, 16), (8, 8), (2048, 32)]
 )
 def test_numbers_of_experts(target, experts, top_k):
+    if target.interpreted and experts > 160:
+        pytest.skip("too slow in the interpreter")
     case = target.case(shape=(experts, 64, 32), routing=Routing(top_k))
     for tokens in TOKENS:
         x, random_logits = case.inputs(tokens)
