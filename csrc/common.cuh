@@ -34,7 +34,8 @@ MOE_DEVICE int lane_id() { return threadIdx.x % 32; }
 MOE_DEVICE int warp_id() { return __shfl_sync(kAllLanes, threadIdx.x / 32, 0); }
 
 // Every kernel may start before its predecessor in the stream ends. Until it has waited, it writes
-// nothing, and reads only what was final before the predecessor released it, from L2 (`__ldcg`).
+// nothing, and reads only what was final before the predecessor released it, from L2 (`__ldcg`). The tiled
+// down GEMM alone may wait for single experts instead.
 MOE_DEVICE void wait_for_predecessor() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 MOE_DEVICE void release_successor() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
 

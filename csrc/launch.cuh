@@ -22,7 +22,6 @@ struct Grid {
   int64_t ctas;
   int threads;
   size_t shared_bytes = 0;
-  int cluster = 1;
 };
 
 inline void check(cudaError_t status) {
@@ -50,12 +49,10 @@ void allow_shared_memory(Kernel kernel, int bytes) {
 template <class... Parameters, class... Arguments>
 void launch(void (*kernel)(Parameters...), const Grid& grid, const Device& device,
             const Arguments&... arguments) {
-  cudaLaunchAttribute attributes[2] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
-                                       {cudaLaunchAttributeClusterDimension}};
-  attributes[0].val.programmaticStreamSerializationAllowed = 1;
-  attributes[1].val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
-  const cudaLaunchConfig_t config = {dim3(grid.ctas), dim3(grid.threads), grid.shared_bytes,
-                                     device.stream,   attributes,         grid.cluster > 1 ? 2u : 1u};
+  cudaLaunchAttribute early = {cudaLaunchAttributeProgrammaticStreamSerialization};
+  early.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config = {
+      dim3(grid.ctas), dim3(grid.threads), grid.shared_bytes, device.stream, &early, 1};
   check(cudaLaunchKernelEx(&config, kernel, arguments...));
 }
 

@@ -17,8 +17,7 @@ struct Mainloop {
   const int warp;  // 0 to 7; a warp has rows 16 * warp onwards of both slabs
   Cursor<C::kStages> stage;
 
-  // Runs the narrowest loop that covers the tile, and calls `finish` on its sums. A token's do not depend on
-  // the width.
+  // Runs the narrowest loop that covers the tile, and calls `finish` on its sums.
   template <int kWidth = 8, class Finish>
   MOE_DEVICE void run(int rows, const Finish& finish) {
     if constexpr (kWidth < C::kCap) {
@@ -119,8 +118,7 @@ struct Mainloop {
     cute::warpgroup_commit_batch();
   }
 
-  // The tensor cores sum all of K, reading both operands from the stage. One is in flight while the next is
-  // issued.
+  // The tensor cores sum all of K, straight from shared memory, with two stages in flight.
   template <int kWidth>
   MOE_DEVICE void accumulate(float (&sums)[2][kWidth / 2]) {
     Mma<kWidth>::pin(sums[0]), Mma<kWidth>::pin(sums[1]);

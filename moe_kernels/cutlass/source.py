@@ -109,9 +109,8 @@ def layer_source(problem: LayerProblem, kernels: config.Kernels) -> str:
         _projection("Up", problem.w13, problem.dtype, problem.activation, fp8),
         _projection("Down", problem.w2, problem.dtype, IDENTITY, fp8),
     ]
-    variants = map(
-        _variants, (kernels.up_tilings, kernels.down_tilings, kernels.up_strips, kernels.down_strips)
-    )
+    lists = kernels.up_tilings, kernels.down_tilings, kernels.up_strips, kernels.down_strips
+    variants = [_variants(variants) for variants in lists]
     entry = f"Layer<Router<Routing>, Projection<Up>, Projection<Down>, {', '.join(variants)}>"
     return _LIBRARY.format(header="layer.cuh", structs="\n".join(structs), entry=entry, arguments="LayerArgs")
 

@@ -87,7 +87,8 @@ def _to_rows(blocks: torch.Tensor, n: int, width: int) -> torch.Tensor:
 def _by_experts(weights: Stored, convert: Callable[[Stored], list[torch.Tensor]]) -> list[torch.Tensor]:
     """Converts a few experts at a time, so that temporaries stay small."""
     experts, n, k = weights.shape
-    step, wholes = max(1, _WEIGHTS_AT_ONCE // (n * k)), []
+    step = max(1, _WEIGHTS_AT_ONCE // (n * k))
+    wholes: list[torch.Tensor] = []
     for first in range(0, experts, step):
         some = slice(first, first + step)
         parts = convert(weights.map(lambda tensor: tensor[some]))  # noqa: B023

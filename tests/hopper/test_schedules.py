@@ -7,7 +7,7 @@ import pytest
 import torch
 from targets import Target
 
-from moe_kernels import Activation, Routing
+from moe_kernels import Activation, ExpertWeights, Routing
 from moe_kernels.backend import LayerCall
 from moe_kernels.cutlass import config
 from moe_kernels.cutlass.launch import Layer
@@ -25,6 +25,19 @@ LAYERS = {
     "nvfp4": ("nvfp4", {"dtype": torch.float16}),
     "mxfp4": ("mxfp4", {"bias": True, "interleaved": True, "activation": Activation("swiglu_oai")}),
 }
+
+
+def test_fp8_blocks_of_32_columns():
+    target, pair = Target("cutlass", "cuda"), []
+    for weights in oracle.random_experts("fp8-block", device="cuda"):
+        experts, n, k = weights.shape
+        scale = 2**-10 * target.randn(experts, n // 32, k // 32, seed=n).sigmoid()
+        pair.append(ExpertWeights.fp8(weights.data, scale, block=(32, 32)))
+    case = target.case_of(*pair)
+    x, logits = case.inputs(600)
+    wanted = case.check(x, logits)
+    for tokens in (1, 3, 70):
+        assert torch.equal(case.run(x[:tokens], logits[:tokens]), wanted[:tokens])
 
 
 @pytest.mark.parametrize("name", LAYERS)
