@@ -1,0 +1,143 @@
+"""`moe-kernels build`: it foresees what loading a model asks for, and its folder needs no compiler."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import oracle
+import pytest
+import torch
+
+from moe_kernels import ExpertWeights, Routing, inventory
+from moe_kernels.activation import IDENTITY
+from moe_kernels.backend import MatmulProblem
+from moe_kernels.cli import main
+from moe_kernels.cutlass import build, launch, stamp, toolchain
+from moe_kernels.formats import fragments
+from moe_kernels.partition import Part, cut_w2, cut_w13
+from moe_kernels.runner import Options, layer_problem
+
+SHAPE = ["--shape", "8,128,128", "--top-k", "2"]
+QWEN = {
+    "model_type": "qwen2_moe",
+    "num_hidden_layers": 1,
+    "num_experts": 8,
+    "num_experts_per_tok": 2,
+    "hidden_size": 128,
+    "moe_intermediate_size": 64,
+    "shared_expert_intermediate_size": 256,
+    "norm_topk_prob": True,
+}
+
+
+def prepared(weights):
+    return fragments.pack(weights) if weights.format in fragments.GROUPS else weights
+
+
+def layer_source(w13, w2, routing=Routing(2), experts=8, routes=True):  # noqa: B008
+    options = Options(oracle.SILU, False, None, False, "cutlass")
+    spec = routing.spec(experts) if routes else None
+    problem = layer_problem(torch.bfloat16, prepared(w13), prepared(w2), routing.top_k, spec, options)
+    return launch.LayerPacker(problem, 132).source
+
+
+def emitted(folder, *arguments):
+    assert main(["build", *arguments, "--emit-source", "--out", str(folder)]) == 0
+    return {path.stem for path in folder.glob("*.cu")}
+
+
+@pytest.mark.parametrize("format", oracle.FORMATS)
+def test_shapes_foresee_every_rank(format, tmp_path):
+    named = ["--format", format.replace("dense", "bf16")]
+    keys = emitted(
+        tmp_path, "--shape", "8,128,1408", "--top-k", "2", "--tp", "2", "--grouped-mm", "8,1408,128", *named
+    )
+    w13, w2 = oracle.random_experts(format, 8, 128, 1408)
+    uneven = [Part("intermediate", rank, 2).channels(1408, w2.format) for rank in range(2)]
+    sources = [
+        layer_source(cut_w13(w13, channels, gated=True), cut_w2(w2, channels), routes=routes)
+        for channels in (*uneven, range(704))
+        for routes in (True, False)
+    ]
+    operands = [w2, ExpertWeights.dense(w2.data.mT.contiguous().mT)] if format == "dense" else [prepared(w2)]
+    for weights in operands:
+        problem = MatmulProblem(weights.device, torch.bfloat16, torch.bfloat16, weights.spec(), IDENTITY)
+        sources.append(launch.MatmulPacker(problem, 132).source)
+    assert {build.key(source, "90a") for source in sources} <= keys
+
+
+def test_a_configuration_foresees_the_shared_expert_and_a_share_of_the_experts(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(QWEN))
+    keys = emitted(tmp_path / "out", str(tmp_path), "--ep", "2")
+    gate = Routing(1, scoring="sigmoid", renormalize=False)
+    sources = [
+        layer_source(*oracle.random_experts("dense", 4, 128, 64), routes=routes) for routes in (True, False)
+    ]
+    sources.append(layer_source(*oracle.random_experts("dense", 1, 128, 256), gate, 1))
+    assert {build.key(source, "90a") for source in sources} == keys
+
+
+@pytest.mark.parametrize("format", fragments.GROUPS)
+def test_the_foreseen_layout_is_the_packed_one(format):
+    weights = oracle.random_weights(format, 3, 20, 160)
+    assert inventory.repacked(weights.map(lambda tensor: tensor.to("meta"))) == fragments.pack(weights).spec()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "nothing to build"),
+        (SHAPE[:2], "needs --top-k"),
+        (["model", *SHAPE], "not both"),
+        ([*SHAPE, "--arch", "80"], "only --grouped-gemm"),
+        (["--shape", "8,128,100", "--top-k", "2"], "multiples of 8"),
+        (["--shape", "8,128,128", "--top-k", "9"], "top_k"),
+        ([*SHAPE, "--ep", "16"], "at most 8 ranks"),
+    ],
+)
+def test_bad_arguments_are_named_and_write_nothing(arguments, message, tmp_path, capsys):
+    assert main(["build", *arguments, "--out", str(tmp_path / "out")]) == 1
+    assert message in capsys.readouterr().err and not (tmp_path / "out").exists()
+
+
+@pytest.mark.slow
+def test_make_turns_emitted_sources_into_a_prebuilt_folder(tmp_path, monkeypatch):
+    folder = tmp_path / "géné rées"
+    (key,) = emitted(folder, "--grouped-mm", "2,128,128", "--format", "fp8-block")
+    subprocess.run(
+        ["make", f"NVCC={toolchain.find_nvcc().path}", f"PYTHON={sys.executable}"], cwd=folder, check=True
+    )
+    monkeypatch.setenv("MOE_KERNELS_PREBUILT", str(folder / "lib"))
+    (problem,) = inventory.matmul_problems(2, 128, 128, "fp8-block", torch.bfloat16)
+    library = build.library_for(launch.MatmulPacker(problem, 132).source)
+    assert library == folder / "lib" / f"{key}.so" and stamp.read(library).sources == build.sources_digest()
+
+
+WITHOUT_NVCC = """
+from moe_kernels.cutlass import toolchain
+toolchain._package_folders = lambda name: []  # hides NVIDIA's wheels, and with them CUTLASS
+from targets import Target
+case = Target("cutlass", "cuda").case()
+for tokens in (1, 100):
+    case.check(*case.inputs(tokens))
+print(case.layer._runner(case.dtype, 2, 8).choice.served._library.path.parent)
+"""
+
+
+@pytest.mark.gpu
+@pytest.mark.hopper
+def test_a_folder_built_without_a_gpu_runs_without_nvcc(tmp_path):
+    folder, unwritable = tmp_path / "noyaux prêts", "/proc/none"
+    command = [sys.executable, "-m", "moe_kernels", "build", *SHAPE, "--arch", "90", "--out", folder]
+    subprocess.run(command, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}, check=True)
+    built = sorted(folder.iterdir())
+    bare = dict.fromkeys(["PATH", "CUDA_HOME", "MOE_KERNELS_CACHE", "XDG_CACHE_HOME"], unwritable)
+    paths = os.pathsep.join([str(Path(oracle.__file__).parent), *sys.path])
+    environment = os.environ | bare | {"MOE_KERNELS_PREBUILT": str(folder), "PYTHONPATH": paths}
+    result = subprocess.run(
+        [sys.executable, "-c", WITHOUT_NVCC], env=environment, capture_output=True, text=True
+    )
+    assert result.stdout.strip() == str(folder), result.stderr
+    assert sorted(folder.iterdir()) == built
