@@ -68,11 +68,12 @@ def neighbours(problem: LayerProblem, schedule: Schedule, tokens: int, sms: int)
 def from_json(fields: dict[str, Any]) -> Schedule:
     """The inverse of `dataclasses.asdict`. Raises TypeError or KeyError for anything else."""
     kind = Tiling if "cap" in fields["up"] else Strips
-    schedule = Schedule(**fields | {"up": kind(**fields["up"]), "down": kind(**fields["down"])})
-    numbers = (*vars(schedule.up).values(), *vars(schedule.down).values(), *list(vars(schedule).values())[2:])
-    if not all(isinstance(number, int) for number in numbers):
+    switches = {name: value for name, value in fields.items() if name not in ("up", "down")}
+    if not all(
+        isinstance(n, int) for part in (fields["up"], fields["down"], switches) for n in part.values()
+    ):
         raise TypeError(f"expected integers and switches, got {fields}")
-    return schedule
+    return Schedule(kind(**fields["up"]), kind(**fields["down"]), **switches)
 
 
 class Pinned(launch.Layer):

@@ -1,6 +1,7 @@
 """What the tuner's child process does: checks and times settings on seeded weights."""
 
 import functools
+import gc
 import math
 import os
 import signal
@@ -15,7 +16,9 @@ from .. import dispatch, measure
 from ..backend import Declined, LayerCall, LayerKernel, LayerProblem
 from ..formats import fragments
 from ..formats.stored import CHECKPOINT, WeightSpec
+from ..measure.timing import Inputs
 from ..memory import made_current
+from ..reference.routing import route
 from ..tuned import Setting
 from ..weights import ExpertWeights
 
@@ -71,7 +74,7 @@ class Bench:
     def _run(self, kernel: LayerKernel, x: torch.Tensor, logits: torch.Tensor, out: torch.Tensor) -> None:
         kernel(LayerCall(x, *self._weights, out, logits, self._bias))
 
-    def _make_inputs(self, tokens: int) -> tuple[list[tuple[torch.Tensor, ...]], torch.Tensor]:
+    def _make_inputs(self, tokens: int) -> tuple[Inputs, torch.Tensor]:
         """Enough to keep the weights out of L2, some experts more popular; and the first one's answer."""
         problem, inputs = self._problem, []
         torch.manual_seed(tokens)
@@ -84,6 +87,13 @@ class Bench:
         self._run(dispatch._layer_kernel(problem, "torch"), *inputs[0][:2], expected)
         return inputs, expected
 
+    def _is_decided(self, logits: torch.Tensor) -> torch.Tensor:
+        """For each token, whether its experts are too far ahead for a rounding to choose others."""
+        spec, nudge = self._problem.routing, 1e-3 * torch.randn_like(logits)
+        assert spec is not None
+        first, second = (route(spec, logits + step, self._bias)[1].sort().values for step in (nudge, -nudge))
+        return (first == second).all(1)
+
     def _checked_timer(self, setting: Setting, tokens: int) -> Callable[[], float]:
         problem, (inputs, expected) = self._problem, self._inputs(tokens)
         run = functools.partial(self._run, setting.kernel(problem, tokens, dispatch._layer_kernel))
@@ -92,7 +102,8 @@ class Bench:
         rounds_to_fp8 = problem.precision != "16bit" and "fp8" in (problem.w13.format, problem.w2.format)
         # Row by row, so that one wrong row cannot hide among many. Single rows vary, hence twice the bound.
         norms = expected.norm(dim=1)
-        error = ((out - expected).norm(dim=1) / norms.clamp(min=norms.mean())).max().item()
+        errors = (out - expected).norm(dim=1) / norms.clamp(min=norms.mean())
+        error = (errors * self._is_decided(inputs[0][1])).max().item()
         if not error <= 2 * (0.06 if rounds_to_fp8 else 0.01):
             raise Declined(f"it is wrong: a row is {error:.1%} from float32")
         is_loop = setting.backend == "torch"  # which is slow, and reads its ids on the host
@@ -118,7 +129,8 @@ def serve(connection: Connection) -> None:
         try:
             with made_current(problem.device):
                 if bench is None or problem != current:
-                    bench = None  # frees its weights first
+                    bench = None
+                    gc.collect()  # frees its weights first
                     bench, current = Bench(problem), problem
                 connection.send((bench.seconds(*request), True))
         except Declined as reason:

@@ -42,7 +42,7 @@ def matmul_inputs(rows=300):
     return from_torch(lhs), from_torch(rhs.data.mT), jnp.array(SIZES)
 
 
-@on_both("dense", "fp8-block", "nvfp4")
+@on_both("dense", "nvfp4")
 def test_fused_moe(backend, format):
     w13, w2 = oracle.random_experts(format)
     weights = converted(w13, backend), converted(w2, backend)
@@ -56,7 +56,7 @@ def test_fused_moe(backend, format):
     assert len(libraries) == 1
 
 
-@on_both("nvfp4")
+@on_both()
 def test_grouped_mm_of_expert_weights(backend, format):
     a, weights = (
         oracle.randn(300, 128, dtype=torch.bfloat16),

@@ -17,10 +17,7 @@ jax = pytest.importorskip("jax", reason="needs the jax extra")
 from moe_kernels.adapters.jax import ExpertWeights, device, fused_moe, grouped_mm, handler, kernels  # noqa: E402
 from moe_kernels.adapters.jax.arrays import from_torch  # noqa: E402
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.skipif(jax.default_backend() != "cpu", reason="for JAX on the CPU"),
-]
+pytestmark = pytest.mark.slow
 
 STREAM, SMS, TOP_2 = 0x57EA, 132, Routing(2)
 WITHOUT_A_GPU = f"""
@@ -54,6 +51,8 @@ class Recorder:
 
 @pytest.fixture(scope="module")
 def module_recorder():
+    if jax.default_backend() != "cpu":
+        pytest.skip("needs JAX on the CPU: set JAX_PLATFORMS=cpu")
     _, source, arch, include = handler.unit()
     library = ctypes.CDLL(str(build.library_for(source + WITHOUT_A_GPU, arch, include)))
     assert library.moe_handler
@@ -136,3 +135,17 @@ def test_one_trace_lowers_to_the_kernel_on_cuda_and_to_plain_jax_elsewhere(recor
     assert handler.TARGET in cuda and handler.TARGET not in cpu
     assert "operand_layouts" in cuda and "output_operand_alias" in cuda
     assert "callback" not in cuda and "dot" not in cuda
+
+
+def test_shard_map_hands_each_rank_its_own_experts(recorder):
+    x, logits, w13, w2 = layer_operands(16, "nvfp4")
+    mesh, whole, cut = jax.make_mesh((1,), ("experts",)), jax.P(), jax.P("experts")
+
+    def rank(x, logits, w13, w2, maps):
+        y = fused_moe(x, logits, w13, w2, TOP_2, expert_map=maps[0], backend="cutlass")
+        return jax.lax.psum(y, "experts")
+
+    run = jax.jit(jax.shard_map(rank, mesh=mesh, in_specs=(whole, whole, cut, cut, cut), out_specs=whole))
+    owned = jax.device_put((w13, w2, jax.numpy.arange(8)[None]), jax.NamedSharding(mesh, cut))
+    assert run(x, logits, *owned).block_until_ready().shape == x.shape
+    assert owned[0].data.unsafe_buffer_pointer() in words(recorder.calls.pop())

@@ -8,8 +8,7 @@ from ...backend import Declined
 def hopper_sms() -> int:
     """The processors of each. A program is traced before its devices are known, so all must be alike."""
     devices = jax.local_devices()
-    kinds = {(getattr(d, "compute_capability", None), getattr(d, "core_count", 0)) for d in devices}
-    if len(kinds) != 1 or (kind := kinds.pop())[0] != "9.0":
-        names = ", ".join(sorted({device.device_kind for device in devices}))
-        raise Declined(f"it needs NVIDIA Hopper GPUs of one kind, and JAX has {names}")
-    return kind[1]
+    kinds = sorted({device.device_kind for device in devices})
+    if len(kinds) != 1 or getattr(devices[0], "compute_capability", None) != "9.0":
+        raise Declined(f"it needs NVIDIA Hopper GPUs of one kind, and JAX has {', '.join(kinds)}")
+    return devices[0].core_count

@@ -107,7 +107,8 @@ class ExpertWeights:
 
     @classmethod
     def _copy_of(cls, weights: native.ExpertWeights) -> "ExpertWeights":
-        return cls(**_facts(weights), **{name: arrays.from_torch(t) for name, t in weights.tensors().items()})
+        copies: dict[str, Any] = {name: arrays.from_torch(t) for name, t in weights.tensors().items()}
+        return cls(**_facts(weights), **copies)
 
     def prepare(self) -> "ExpertWeights":
         """FP4 repacked for the Hopper kernels, if JAX's devices are Hoppers. Others stay as they are."""
@@ -127,7 +128,7 @@ class ExpertWeights:
         tensors = {name: convert(name, array) for name, array in self._arrays().items()}
         if self.transposed and isinstance(tensors["data"], torch.Tensor):
             tensors["data"] = tensors["data"].mT
-        return native.ExpertWeights(**_facts(self) | {"shape": self._shape()}, **tensors)
+        return native.ExpertWeights(**_facts(dataclasses.replace(self, shape=self._shape())), **tensors)
 
     def _shape(self) -> tuple[int, int, int]:
         (_, n, k), stored = self.shape, self.data.shape
