@@ -105,9 +105,11 @@ struct Layer<Router, Up, Down, List<UpTilings...>, List<DownTilings...>, List<Up
     uint8_t* y = scratch.take<uint8_t>(pairs * kHidden * 2);
     auto* progress = reinterpret_cast<Progress<kExperts>*>(plan.progress);
 
+    // A static scale describes the weighted token, but tokens are rounded before they are weighted.
+    const float* static_scale = Router::kWeightInput ? nullptr : args.w13.input_scale;
     const int quantizers = kFp8 ? ceil_div(plan.tokens, kRouteThreads / kQuantizeThreads) : 0;
     launch(kRoute, {plan.slices + quantizers, kRouteThreads}, args.device, plan, args.routing,
-           reinterpret_cast<const Element*>(args.x), args.w13.input_scale);
+           reinterpret_cast<const Element*>(args.x), static_scale);
     launch(kPlace, {plan.slices, kPlaceThreads}, args.device, plan);
 
     TileArgs up{};

@@ -11,7 +11,7 @@ from .checks import FLOATS, INTEGERS, check_choice, check_tensor
 from .memory import is_packed, made_current, overlap, packed
 from .weights import ExpertWeights
 
-MAX_ROWS = 2**31 - 1
+MAX_ROWS = 2**31 - 1024  # so that rounding up to a tile stays within 32 bits
 
 _kernels: dict[Hashable, MatmulKernel] = {}
 

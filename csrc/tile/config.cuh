@@ -61,8 +61,9 @@ struct TileConfig {
   // Token scales come with every stage, or with a tile's last.
   static constexpr bool kStageTokenScales = kRole == Role::down && kFp8;
   static constexpr bool kFinalTokenScales = kRole == Role::up && (kFp8 || kWeightInput);
-  // Where scales change along K, the tensor cores sum this many columns before fp32 takes over.
-  static constexpr bool kPromote = P::kBlockScales || kStageTokenScales;
+  // The tensor cores sum only kPromoteK columns before fp32 takes over: where scales change along K, and
+  // where K is so long that fp8's truncating sums would lose much of products that share a sign.
+  static constexpr bool kPromote = P::kBlockScales || kStageTokenScales || (kFp8 && P::kK > 4096);
   static constexpr int kPromoteK =
       P::kBlockScales && P::kBlockK < Format::kStageK ? P::kBlockK : Format::kStageK;
   static constexpr int kPromotions = Format::kStageK / kPromoteK;

@@ -71,7 +71,7 @@ def _is_decoded(weights: WeightSpec, fp8: bool) -> bool:
 
 def tilings(weights: WeightSpec, fp8: bool, down: bool) -> tuple[Tiling, ...]:
     """A narrow cap leaves more stages to small weights, and a wide one draws less from L2."""
-    partial_sums = weights.block is not None or (fp8 and down)
+    partial_sums = weights.block is not None or (fp8 and (down or weights.k > 4096))  # kPromote
     if _is_decoded(weights, fp8):
         return (Tiling(64),) if partial_sums else (Tiling(64), Tiling(128))
     if partial_sums or weights.k < 2048:  # no registers for more, or too short a loop to gain

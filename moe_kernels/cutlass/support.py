@@ -7,7 +7,7 @@ from ..formats import fragments
 from ..formats.stored import CHECKPOINT, WeightSpec
 
 _MAX_GROUPS = 32  # a lane ranks each
-_MAX_SIDE = 1 << 18  # keeps indices of rows, scales and tiles within 32 bits
+_MAX_SIDE = 1 << 18  # keeps indices of channels, scales and tiles within 32 bits
 
 
 def is_transposed(weights: WeightSpec) -> bool:
@@ -36,6 +36,7 @@ def check_weights(name: str, weights: WeightSpec, dtype: torch.dtype, gated: boo
         f"{name} maps {weights.k} to {channels} channels, which must be multiples of {step}; pad with zeros",
     )
     _require(max(weights.n, weights.k) <= _MAX_SIDE, f"{name} is wider than its limit of {_MAX_SIDE}")
+    _require(weights.experts * weights.n < 2**31, f"{name} has more than its limit of 2^31 rows in all")
     if weights.format in fragments.GROUPS:
         _require(weights.layout != CHECKPOINT, f"it reads FP4 only when repacked; call {name}.prepare()")
         _require(

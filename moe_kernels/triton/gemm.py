@@ -16,7 +16,7 @@ from .decode import decode_fp8, decode_mxfp4, decode_nvfp4
 from .launch import Launch, as_constant, ceil_div, follow_predecessor
 from .numerics import dot, narrow, widen
 from .plan import ENTRY
-from .tiles import FP4_GROUPS, Tile, choose_tile, tallest_tile
+from .tiles import FP4_GROUPS, Tile, choose_tile, sums_in_steps, tallest_tile
 
 _BAND = tl.constexpr(16)  # token tiles that pass over the weights together, and share them in L2
 _RUN = tl.constexpr(8)  # gate rows, then as many up rows: an MMA gives rows 8 apart to one thread
@@ -36,6 +36,7 @@ class Matrices(NamedTuple):
     block_rows: int  # the rows and columns under one block scale; N and K if there are none
     block_columns: int
     precision: str  # tl.dot's; "tf32" also widens both operands to float32
+    sums_in_steps: bool
 
 
 @triton.jit
@@ -98,6 +99,7 @@ def _multiply(
     DEPTH: tl.constexpr = TILE.depth
     DTYPE: tl.constexpr = tl.float32 if W.precision == "tf32" else tokens.dtype.element_ty
     PRECISION: tl.constexpr = W.precision
+    RUN: tl.constexpr = DEPTH if W.sums_in_steps else None
     FP4: tl.constexpr = W.format == "nvfp4" or W.format == "mxfp4"
     # An fp8 block's scale multiplies the sum of each step, so no step may cross a block's edge.
     SCALED_STEPS: tl.constexpr = W.format == "fp8" and scales is not None
@@ -138,9 +140,9 @@ def _multiply(
             sums += dot(w, x, None, PRECISION) * scale[:, None]
             scale = upcoming
         elif TILE.weights_first:
-            sums = dot(w, x, sums, PRECISION)
+            sums = dot(w, x, sums, PRECISION, RUN)
         else:
-            sums = dot(x, w, sums, PRECISION)
+            sums = dot(x, w, sums, PRECISION, RUN)
     return tl.trans(sums) if TILE.weights_first else sums
 
 
@@ -243,6 +245,7 @@ class Projection:
             min(block[0], spec.n),
             min(block[1], spec.k),
             "tf32" if widened else "ieee",
+            sums_in_steps(spec, operand),
         )
         self.tallest = tallest_tile(spec, operand, chip)
         self.tile = functools.lru_cache(1024)(functools.partial(choose_tile, spec, operand, chip))

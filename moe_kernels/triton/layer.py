@@ -128,7 +128,8 @@ class Layer:
         x = call.x
         if self.up_dtype == FP8:
             x = outputs.view(-1).view(FP8)[: x.numel()].view(x.shape)
-            yield quantize(call.x, call.w13.input_scale, x, scales, chip)
+            # A static scale describes the weighted token, but tokens are rounded before they are weighted.
+            yield quantize(call.x, None if problem.weight_input else call.w13.input_scale, x, scales, chip)
         yield self.up.launch(
             schedule.up,
             x,

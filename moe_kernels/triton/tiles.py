@@ -46,6 +46,12 @@ def tallest_tile(weights: WeightSpec, operand: torch.dtype, chip: Chip) -> int:
     return 64 if weights.block or operand.itemsize == 4 or chip.vendor == "hip" else 128
 
 
+def sums_in_steps(weights: WeightSpec, operand: torch.dtype) -> bool:
+    """Whether each step's sum is added in float32. Hopper's fp8 tensor cores truncate while they sum, which
+    over a long K loses much of products that share a sign."""
+    return weights.block is not None or (operand.itemsize == 1 and weights.k > 4096)
+
+
 def stage_bytes(weights: WeightSpec, operand: torch.dtype, tokens: int, rows: int, depth: int) -> int:
     group = FP4_GROUPS.get(weights.format)
     row_bytes = depth // 2 + depth // group if group else depth * weights.dtype.itemsize
@@ -66,13 +72,14 @@ def choose_tile(weights: WeightSpec, operand: torch.dtype, chip: Chip, tokens: i
         rows, depth = 128, 128 if tokens <= 32 else 64
     else:
         long = weights.k > 8 * line  # else a second program should hide the first one's epilogue
-        rows, depth = 256 if tokens == 128 and long and chip.capability in (80, 90, 100) else 128, line
+        wide = tokens == 128 and long and not sums_in_steps(weights, operand)
+        rows, depth = 256 if wide and chip.capability in (80, 90, 100) else 128, line
     span = min(weights.k, weights.block[1]) if weights.block else weights.k
     depth = max(_MIN_DEPTH, min(depth, ceil_power_of_2(span)))
     rows = max(64, min(rows, ceil_power_of_2(weights.n)))
 
     # Shared memory is divided among as many programs as a processor has the work and the registers for.
-    accumulators = tokens * rows * (2 if weights.block else 1)
+    accumulators = tokens * rows * (2 if sums_in_steps(weights, operand) else 1)
     residents = 1 if rows == 256 else 2 if scarce or accumulators >= 128 * 128 else 3
     stage = stage_bytes(weights, operand, tokens, rows, depth)
     stages = max(3, min(chip.shared_memory // residents // stage, _MAX_STAGES if scarce else 4))

@@ -123,7 +123,7 @@ A, B, OFFS = torch.ones(4, 8), torch.ones(2, 8, 5), torch.tensor([1, 4])
         ({"activation": "swish"}, "activation: expected one of .*got 'swish'"),
         ({"out_dtype": torch.int8}, "out_dtype: expected one of .*got torch.int8"),
         ({"out": torch.ones(4, 4)}, r"out: expected shape \[4, 5\], got \[4, 4\]"),
-        ({"a": A[:1].expand(2**31, 8)}, "a: expected no more rows than the limit of 2147483647"),
+        ({"a": A[:1].expand(2**31, 8)}, "a: expected no more rows than the limit of 2147482624"),
     ],
 )
 def test_refusals(changes, message):

@@ -7,7 +7,7 @@ import pytest
 import torch
 from targets import exhaustive
 
-from moe_kernels import Activation, ExpertWeights
+from moe_kernels import Activation, ExpertWeights, Routing
 
 E4M3 = torch.float8_e4m3fn
 TOKENS = (4, 64)  # a few tokens take a path of their own
@@ -138,3 +138,23 @@ def test_order_and_clamps_of_gate_and_up(target, gate, up, limit, interleaved, w
     w13 = ExpertWeights.dense(rows[:, None].repeat(8, 1, 128), interleaved=interleaved)
     w2 = ExpertWeights.dense(identity(target).bfloat16())
     assert_everywhere(target.case_of(w13, w2, activation=Activation("silu", limit=limit)), want)
+
+
+def test_a_static_scale_does_not_clip_a_token_before_it_is_weighted(target):
+    w13, w2 = oracle.random_experts("fp8-tensor", device=target.device)
+    w13 = ExpertWeights.fp8(w13.data, w13.scale, input_scale=target.tensor(1.0))
+    case = target.case_of(w13, w2, routing=Routing(2, weight_input=True))
+    x, logits = case.inputs(64)
+    x[:, 3] = 1000
+    weights, ids = case.layer.routing(logits)
+    case.check(x, torch.full_like(weights, 0.25), ids)
+
+
+@pytest.mark.parametrize("hidden", [4096, 16384])
+def test_long_fp8_sums_of_one_sign(gpu_target, hidden):
+    """Tensor cores that truncate while they sum lose most where nothing cancels."""
+    w13, w2 = (w.data.abs() for w in oracle.random_experts("dense", 2, hidden, 128, device="cuda"))
+    case = gpu_target.case_of(*(ExpertWeights.quantize(w, "fp8-channel") for w in (w13, w2)))
+    x, logits = case.inputs(100)
+    error = oracle.error(case.check(x.abs(), logits), case.expected(x.abs(), logits))
+    print(f"one sign, {gpu_target}, H={hidden}: {error:.2%}")

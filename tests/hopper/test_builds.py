@@ -26,6 +26,7 @@ LAYERS = {
     ),
     "fp8-block": lambda: problems.layer("fp8-block", 256, 7168, 256, 8, routing=GROUPED),
     "fp8-channel": lambda: problems.layer("fp8-channel", 8, 2048, 1024, 2),
+    "fp8-long": lambda: problems.layer("fp8-tensor", 8, 5120, 256, 2),
     "fp8-widened": lambda: problems.layer("fp8-block", 128, 2048, 768, 8, precision="16bit"),
     "nvfp4": lambda: problems.layer("nvfp4", 128, 2048, 768, 8),
     "mxfp4": lambda: problems.layer(
