@@ -44,8 +44,19 @@ struct Collective {
   using Mainloop = typename cutlass::gemm::collective::CollectiveBuilder<
       typename Config::Arch, Class, Element, RowMajor*, kAlignment, Element, typename Config::LayoutB*,
       kAlignment, float, Tile, Cluster, Stages, typename Config::Schedule>::CollectiveOp;
-  using Kernel =
+  using Stock =
       cutlass::gemm::kernel::GemmUniversal<cutlass::gemm::GroupProblemShape<Shape>, Mainloop, Store>;
+
+  // nvcc spells a kernel's parameter type out for the host compiler, and GCC 12 does not recognise its
+  // spelling of sm_120's. This is the same kernel under a short name.
+  struct Renamed : Stock {
+    struct Params : Stock::Params {};
+    static Params to_underlying_arguments(const typename Stock::Arguments& arguments, void* workspace) {
+      return {Stock::to_underlying_arguments(arguments, workspace)};
+    }
+  };
+  using Kernel =
+      std::conditional_t<std::is_same_v<typename Config::Arch, cutlass::arch::Sm120>, Renamed, Stock>;
   static_assert(Kernel::SharedStorageSize <= Config::kSharedBytes,
                 "tiles.py underestimates the shared memory");
 

@@ -74,7 +74,7 @@ def _layer(device: torch.device, backend: str) -> Pair:
     return layer(x.to(device), logits.to(device)).cpu(), measure.float32_moe(reference, x, logits)
 
 
-# Each trial and the error that it may have. Two roundings of activations to FP4 cost the layer about 17%.
+# Each trial and the error that it may have. Two roundings of activations to FP4 cost the layer about 16%.
 TRIALS: dict[str, tuple[Callable[[torch.device, str], Pair], float]] = {
     "groups-nvfp4": (_nvfp4_groups, 0.004),
     "layer-nvfp4": (_layer, 0.25),

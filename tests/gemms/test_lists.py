@@ -16,6 +16,7 @@ from moe_kernels.cutlass.stock import TileConfig, tiles
 from moe_kernels.cutlass.stock import lists as stock
 from moe_kernels.cutlass.stock.lists import ACTIVATIONS
 from moe_kernels.lists import _check_problems
+from moe_kernels.reference.lists import Loop
 
 gpu, hopper = pytest.mark.gpu, pytest.mark.hopper
 BF16, E4M3 = torch.bfloat16, torch.float8_e4m3fn
@@ -213,7 +214,7 @@ def test_the_kernels_arguments_describe_aligned_copies_of_the_problems(given, re
 @pytest.mark.slow
 def test_the_reader_takes_aligned_problems_in_place_and_no_misfit(monkeypatch):
     launch, (As, Bs, Cs) = launch_on_the_host(monkeypatch, BF16, False), problems(ALIGNED)
-    tensors, count = As + Bs + Cs, len(As)
+    tensors, count = [*As, *map(torch.nn.Parameter, Bs), *Cs], len(As)
     addresses = struct.pack(f"{len(tensors)}Q", *(tensor.data_ptr() for tensor in tensors))
     assert launch._reader.read(tensors, count).endswith(addresses)
     for index in (2, count + 2, 2 * count + 2):
@@ -237,6 +238,19 @@ def test_it_compiles_whole():
     As, Bs, Cs = problems(ALIGNED[:3])
     compiled = torch.compile(grouped_gemm, fullgraph=True, backend="aot_eager")
     assert_right(compiled(As, Bs, Cs, beta=2.0, activation="silu"), As, Bs, Cs, 1, 2, "silu")
+
+
+def test_a_pinned_config_reaches_the_back_end_through_a_compiled_graph(monkeypatch):
+    def kernel(device, dtype, k_major, backend, config):
+        assert (backend, config) == ("cutlass", WIDE)
+        return Loop(dtype, _check_problems)
+
+    monkeypatch.setattr("moe_kernels.lists._kernel", kernel)
+    As, Bs, _ = problems(ALIGNED[:2])
+    compiled = torch.compile(
+        lambda As, Bs: grouped_gemm(As, Bs, config=WIDE), fullgraph=True, backend="aot_eager"
+    )
+    assert_right(compiled(As, Bs), As, Bs)
 
 
 def test_a_backward_pass_raises():

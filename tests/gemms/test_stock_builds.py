@@ -1,0 +1,80 @@
+"""Compiles the stock kernels and reads their SASS. Needs nvcc, and no GPU."""
+
+import ctypes
+import importlib.util
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+
+from moe_kernels.adapters.nvfuser import swizzle
+from moe_kernels.cutlass import build
+from moe_kernels.cutlass.stock import source, tiles
+
+pytestmark = pytest.mark.slow
+BF16, E4M3 = torch.bfloat16, torch.float8_e4m3fn
+# Each kernel's source, its target, and the tensor-core instruction that it must hold.
+KERNELS = {
+    "sm100-nvfp4": (source.groups_source(100, "nvfp4", BF16), "100a", r"UTCOMMA\S*\.4X"),
+    "sm100-mxfp8": (source.groups_source(100, "mxfp8", BF16), "100a", r"UTCQMMA.*idesc\[UR\d+\], tmem"),
+    "sm100-bf16": (source.groups_source(100, BF16, BF16), "100a", r"UTCHMMA"),
+    "sm100-fp8-list": (source.list_source(tiles.default_config(100), E4M3, BF16, True), "100a", r"UTCQMMA"),
+    "sm120-nvfp4": (source.groups_source(120, "nvfp4", BF16), "120a", r"OMMA\.SF\S*E2M1\.E2M1\.UE4M3"),
+    "sm80-list": (source.list_source(tiles.default_config(80), BF16, BF16, True), "80", r"HMMA\S*BF16"),
+}
+
+SCALE_LAYOUT = """
+#include "stock/problem.hpp"
+#include "stock/rows.hpp"
+#include <cute/tensor.hpp>
+#include <cutlass/detail/sm100_blockscaled_layout.hpp>
+
+template <int kBlock>
+void fill(int rows, int k, int64_t* out) {
+  using Scales = cutlass::detail::Sm1xxBlockScaledConfig<kBlock>;
+  const auto a = Scales::tile_atom_to_shape_SFA(cute::make_shape(rows, 1, k));
+  const auto b = Scales::tile_atom_to_shape_SFB(cute::make_shape(1, rows, k));
+  for (int row = 0; row < rows; ++row)
+    for (int column = 0; column < k; ++column) {
+      *out++ = a(row, column, 0), *out++ = b(row, column, 0);
+      *out++ = moe::stock::swizzled(row, column / kBlock, k / kBlock);
+    }
+}
+
+MOE_EXPORT void places(int block, int rows, int k, int64_t* out) {
+  block == 16 ? fill<16>(rows, k, out) : fill<32>(rows, k, out);
+}
+"""
+
+
+def sass(library):
+    tools = Path(importlib.util.find_spec("triton").origin).parent / "backends/nvidia/bin"
+    environment = os.environ | {"PATH": f"{tools}{os.pathsep}{os.environ['PATH']}"}  # it runs nvdisasm
+    return subprocess.check_output([tools / "cuobjdump", "-sass", library], env=environment, text=True)
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_a_kernel_holds_its_tensor_core_instruction(name, tmp_path):
+    text, target, instruction = KERNELS[name]
+    report = build.compile_source(text, tmp_path / "kernel.so", target)
+    assert "serialized" not in report
+    assert re.search(instruction, sass(tmp_path / "kernel.so"))
+
+
+def test_our_scale_layout_is_cutlass_own(tmp_path):
+    """On the host: where CUTLASS looks for each element's scale, our kernels and `swizzle` have put it."""
+    build.compile_source(SCALE_LAYOUT, tmp_path / "layout.so", "80")
+    library = ctypes.CDLL(str(tmp_path / "layout.so"))
+    for block in (16, 32):
+        for rows, k in ((1, 32), (127, 128), (129, 160), (300, 800)):
+            places = torch.empty(rows, k, 3, dtype=torch.int64)
+            library.places(block, rows, k, ctypes.c_void_p(places.data_ptr()))
+            of_a, of_b, ours = places.unbind(-1)
+            assert torch.equal(of_a, ours) and torch.equal(of_b, ours)
+            scales = torch.randint(
+                1, 256, (rows, k // block), dtype=torch.uint8, generator=torch.manual_seed(0)
+            )
+            assert torch.equal(swizzle(scales).flatten()[of_a], scales.repeat_interleave(block, 1))
