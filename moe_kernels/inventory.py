@@ -114,7 +114,7 @@ def routed_problems(
 def _as_adapters_pose(problem: LayerProblem, model: ModelDescription) -> Iterator[LayerProblem]:
     """Frameworks may route by themselves, ignore `weight_only`, or keep the checkpoint's memory order."""
     weights = [(problem.w13, problem.w2)]
-    if model._family.transposed and model.format == "dense":
+    if model._family.transposed and model.format == "dense" and not problem.w13.interleaved:
         weights.append(tuple(dataclasses.replace(w, strides=(w.n * w.k, 1, w.n)) for w in weights[0]))  # type: ignore[arg-type]
     precisions = dict.fromkeys([problem.precision, "fp8" if problem.w2.format == "fp8" else "16bit"])
     for (w13, w2), precision, routing in itertools.product(weights, precisions, (problem.routing, None)):
@@ -150,5 +150,6 @@ def matmul_problems(groups: int, k: int, n: int, format: str, dtype: torch.dtype
 
 def summary(problem: LayerProblem) -> str:
     w2, dtype = problem.w2, str(problem.dtype).removeprefix("torch.")
-    weights = "" if w2.format == "dense" else f"{w2.format} ({problem.w13.granularity} scales) with "
+    scales = f" ({problem.w13.granularity} scales)" * (w2.format in ("fp8", "nvfp4"))
+    weights = "" if w2.format == "dense" else f"{w2.format}{scales} with "
     return f"{w2.experts} experts, top {problem.top_k}, hidden {w2.n}, intermediate {w2.k}, {weights}{dtype}"

@@ -14,7 +14,7 @@ from moe_kernels import ExpertWeights, Routing, inventory
 from moe_kernels.activation import IDENTITY
 from moe_kernels.backend import MatmulProblem
 from moe_kernels.cli import main
-from moe_kernels.cutlass import build, launch, stamp, toolchain
+from moe_kernels.cutlass import build, export, launch, stamp, toolchain
 from moe_kernels.formats import fragments
 from moe_kernels.partition import Part, cut_w2, cut_w13
 from moe_kernels.runner import Options, layer_problem
@@ -141,3 +141,19 @@ def test_a_folder_built_without_a_gpu_runs_without_nvcc(tmp_path):
     )
     assert result.stdout.strip() == str(folder), result.stderr
     assert sorted(folder.iterdir()) == built
+
+
+@pytest.mark.slow
+def test_the_command_builds_what_it_can_and_reports_the_rest(tmp_path, monkeypatch, capsys):
+    units = [
+        export.Unit("sound", "int sound;\n", build.HOST),
+        export.Unit("broken", "#error no\n", build.HOST),
+    ]
+    monkeypatch.setattr("moe_kernels.cli.build._units", lambda _: units)
+    assert main(["build", "--out", str(tmp_path)]) == 1
+    output = capsys.readouterr()
+    assert f"{units[0].key}.so  sound" in output.out and "error: broken: nvcc" in output.err
+    (library,) = tmp_path.glob("*.so")
+    first = library.stat().st_mtime_ns
+    units.pop()
+    assert main(["build", "--out", str(tmp_path)]) == 0 and library.stat().st_mtime_ns == first
