@@ -1,12 +1,15 @@
 """Dispatch for the calls that have a stock CUTLASS kernel and a PyTorch one, but none in Triton."""
 
 from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 
 from . import dispatch
 from .backend import Declined
-from .dispatch import Served
+
+Fast = TypeVar("Fast")
+Slow = TypeVar("Slow")
 
 
 def resolve(backend: str) -> str:
@@ -16,9 +19,9 @@ def resolve(backend: str) -> str:
 
 
 def first(
-    backend: str, device: torch.device, *, cutlass: Callable[[], Served], fallback: Callable[[], Served]
-) -> Served:
-    def ask(name: str) -> Served:
+    backend: str, device: torch.device, *, cutlass: Callable[[], Fast], fallback: Callable[[], Slow]
+) -> Fast | Slow:
+    def ask(name: str) -> Fast | Slow:
         if name == "triton":
             raise Declined("it has no kernel for this call")
         return cutlass() if name == "cutlass" else fallback()

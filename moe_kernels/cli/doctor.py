@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _in_children(jobs: list[tuple[str, list[str]]], device: torch.device, timeout: float) -> list[Check]:
     with ThreadPoolExecutor(min(_MAX_CHILDREN, os.cpu_count() or 1)) as pool:
-        return list(itertools.chain(*pool.map(lambda job: run_checks(*job, device, timeout), jobs)))
+        return list(itertools.chain(*pool.map(lambda job: run_checks(job[0], job[1], device, timeout), jobs)))
 
 
 def _try_blackwell(device: torch.device, timeout: float) -> list[Check]:
