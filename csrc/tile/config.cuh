@@ -62,8 +62,8 @@ struct TileConfig {
   static constexpr bool kStageTokenScales = kRole == Role::down && kFp8;
   static constexpr bool kFinalTokenScales = kRole == Role::up && (kFp8 || kWeightInput);
   // The tensor cores sum only kPromoteK columns before fp32 takes over: where scales change along K, and
-  // where K is so long that fp8's truncating sums would lose much of products that share a sign.
-  static constexpr bool kPromote = P::kBlockScales || kStageTokenScales || (kFp8 && P::kK > 4096);
+  // always in fp8, whose truncating sums lose over 6% of a layer's result at K = 4096 if nothing cancels.
+  static constexpr bool kPromote = P::kBlockScales || kFp8;
   static constexpr int kPromoteK =
       P::kBlockScales && P::kBlockK < Format::kStageK ? P::kBlockK : Format::kStageK;
   static constexpr int kPromotions = Format::kStageK / kPromoteK;

@@ -69,9 +69,9 @@ def _is_decoded(weights: WeightSpec, fp8: bool) -> bool:
     return weights.format != "dense" and not fp8
 
 
-def tilings(weights: WeightSpec, fp8: bool, down: bool) -> tuple[Tiling, ...]:
+def tilings(weights: WeightSpec, fp8: bool) -> tuple[Tiling, ...]:
     """A narrow cap leaves more stages to small weights, and a wide one draws less from L2."""
-    partial_sums = weights.block is not None or (fp8 and (down or weights.k > 4096))  # kPromote
+    partial_sums = weights.block is not None or fp8
     if _is_decoded(weights, fp8):
         return (Tiling(64),) if partial_sums else (Tiling(64), Tiling(128))
     if partial_sums or weights.k < 2048:  # no registers for more, or too short a loop to gain
@@ -118,7 +118,7 @@ def _strips(weights: WeightSpec, top_k: int, down: bool) -> Strips:
 
 def layer_kernels(problem: LayerProblem) -> Kernels:
     w13, w2, fp8 = problem.w13, problem.w2, multiplies_in_fp8(problem)
-    up, down = tilings(w13, fp8, down=False), tilings(w2, fp8, down=True)
+    up, down = tilings(w13, fp8), tilings(w2, fp8)
     # Strips sum in another order than tiles do.
     if problem.batch_invariant or not (_strips_can_read(w13) and _strips_can_read(w2)):
         return Kernels(up, down)

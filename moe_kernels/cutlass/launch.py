@@ -99,7 +99,7 @@ class Layer(LayerPacker):
 
 class MatmulPacker:
     def __init__(self, problem: MatmulProblem, sms: int) -> None:
-        self.problem, self.tilings = problem, config.tilings(problem.weights, fp8=False, down=False)
+        self.problem, self.tilings = problem, config.tilings(problem.weights, fp8=False)
         self.source, self._sms = source.matmul_source(problem, self.tilings), sms
         self._plan = functools.lru_cache(4096)(self._choose)
 

@@ -48,8 +48,8 @@ def tallest_tile(weights: WeightSpec, operand: torch.dtype, chip: Chip) -> int:
 
 def sums_in_steps(weights: WeightSpec, operand: torch.dtype) -> bool:
     """Whether each step's sum is added in float32. Hopper's fp8 tensor cores truncate while they sum, which
-    over a long K loses much of products that share a sign."""
-    return weights.block is not None or (operand.itemsize == 1 and weights.k > 4096)
+    loses much of a long run of products that share a sign."""
+    return weights.block is not None or operand.itemsize == 1
 
 
 def stage_bytes(weights: WeightSpec, operand: torch.dtype, tokens: int, rows: int, depth: int) -> int:

@@ -150,7 +150,7 @@ def test_a_static_scale_does_not_clip_a_token_before_it_is_weighted(target):
     case.check(x, torch.full_like(weights, 0.25), ids)
 
 
-@pytest.mark.parametrize("hidden", [4096, 16384])
+@pytest.mark.parametrize("hidden", [128, 4096])
 def test_long_fp8_sums_of_one_sign(gpu_target, hidden):
     """Tensor cores that truncate while they sum lose most where nothing cancels."""
     w13, w2 = (w.data.abs() for w in oracle.random_experts("dense", 2, hidden, 128, device="cuda"))

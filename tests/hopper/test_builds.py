@@ -26,7 +26,6 @@ LAYERS = {
     ),
     "fp8-block": lambda: problems.layer("fp8-block", 256, 7168, 256, 8, routing=GROUPED),
     "fp8-channel": lambda: problems.layer("fp8-channel", 8, 2048, 1024, 2),
-    "fp8-long": lambda: problems.layer("fp8-tensor", 8, 5120, 256, 2),
     "fp8-widened": lambda: problems.layer("fp8-block", 128, 2048, 768, 8, precision="16bit"),
     "nvfp4": lambda: problems.layer("nvfp4", 128, 2048, 768, 8),
     "mxfp4": lambda: problems.layer(
@@ -67,5 +66,5 @@ def test_a_layer_builds_without_spills_or_serialised_wgmma(name, tmp_path):
 @pytest.mark.slow
 def test_a_transposed_matmul_builds_without_spills_or_serialised_wgmma(tmp_path):
     spec = dataclasses.replace(problems.weights("dense", 8, 512, 2048), strides=(512 * 2048, 1, 512))
-    tilings = config.tilings(spec, fp8=False, down=False)
+    tilings = config.tilings(spec, fp8=False)
     check_build(source.matmul_source(problems.matmul(spec), tilings), tmp_path, len(tilings))

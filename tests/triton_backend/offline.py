@@ -32,7 +32,9 @@ def compile_launch(launch, chip):
     backend, kernel, keywords = make_backend(target), launch.kernel, launch.options(chip)
     bind = create_function_from_signature(kernel.signature, kernel.params, backend)
     options, *source = kernel._pack_args(backend, keywords, *bind(*launch.arguments, **keywords))
-    serialize_specialization_data(kernel.__name__, *source, options, "")  # as under a compile hook
+    # As under a compile hook. Later releases of Triton also take the target.
+    arguments = (kernel.__name__, *source, options, "", target)
+    serialize_specialization_data(*arguments[: serialize_specialization_data.__code__.co_argcount])
     return triton.compile(ASTSource(kernel, *source), target=target, options=options.__dict__)
 
 

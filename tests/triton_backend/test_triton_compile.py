@@ -24,7 +24,6 @@ LAYERS = {
     "fp8-block-prefill": ("fp8-block", 4096, {"routing": GROUPED}),
     "fp8-channel-decode": ("fp8-channel", 8, {}),
     "fp8-tensor-prefill": ("fp8-tensor", 4096, {}),
-    "fp8-channel-long": ("fp8-channel", 4096, {"hidden": 8192}),
     "nvfp4-decode": ("nvfp4", 8, {}),
     "mxfp4-prefill": ("mxfp4", 4096, GPT_OSS),
     "mxfp4-fp16": ("mxfp4", 256, {"dtype": torch.float16}),
