@@ -12,10 +12,10 @@ struct RoutingArgs {
   const float* score_bias;
   const void* ids;  // [tokens, kTopK]
   const void* weights;
-  const int* expert_map;  // from global to local ids, or null
-  int64_t map_size;
   FloatType float_type;  // of logits or weights
   int64_t id_bytes;
+  const int* expert_map;  // from global to local ids, or null
+  int64_t map_size;
 };
 
 // One of a token's kTopK choices. Lane i holds the i-th.

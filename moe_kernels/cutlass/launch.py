@@ -2,6 +2,7 @@
 
 import functools
 import struct
+from typing import NamedTuple
 
 import torch
 
@@ -15,13 +16,15 @@ _FLOAT_TYPES = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2}
 _LAYER_ARGS, _MATMUL_ARGS = struct.Struct("29Q"), struct.Struct("12Q")
 
 
-def _address(tensor: torch.Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
-
-
 def _weights(weights: ExpertWeights) -> tuple[int, int, int, int]:
     scale = weights.global_scale if weights.scale is None else weights.scale
-    return weights.data.data_ptr(), _address(scale), _address(weights.bias), _address(weights.input_scale)
+    bias, input_scale = weights.bias, weights.input_scale
+    return (
+        weights.data.data_ptr(),
+        0 if scale is None else scale.data_ptr(),
+        0 if bias is None else bias.data_ptr(),
+        0 if input_scale is None else input_scale.data_ptr(),
+    )
 
 
 def _stream(device: torch.device) -> int:
@@ -32,13 +35,20 @@ def _sms(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
+class _Plan(NamedTuple):
+    tokens: int
+    map_size: int
+    scratch_bytes: int
+    schedule: tuple[int, ...]  # as `LayerArgs` ends with it
+
+
 class LayerPacker:
     """Needs no GPU, and of a tensor only its shape, dtype and address: JAX's calls are packed here too."""
 
     def __init__(self, problem: LayerProblem, sms: int, kernels: config.Kernels | None = None) -> None:
         self.problem, self.kernels, self._sms = problem, kernels or config.layer_kernels(problem), sms
         self.source = source.layer_source(problem, self.kernels)
-        self._plans: dict[tuple[int, int], tuple[int, tuple[int, ...]]] = {}
+        self._plans: dict[tuple[int, int], _Plan] = {}
 
     def schedule(self, tokens: int, global_experts: int = 0) -> config.Schedule:
         return config.schedule(self.problem, self.kernels, tokens, self._sms, global_experts)
@@ -46,42 +56,45 @@ class LayerPacker:
     def describe(self, tokens: int) -> str:
         return str(self.schedule(tokens))
 
-    def _plan(self, call: LayerCall, tokens: int, global_experts: int) -> tuple[int, tuple[int, ...]]:
-        """The bytes of scratch, and the schedule as `LayerArgs` ends with it."""
-        schedule, kernels = self.schedule(tokens, global_experts), self.kernels
-        strips = isinstance(schedule.up, config.Strips)
-        up = (kernels.up_strips if strips else kernels.up_tilings).index(schedule.up)
-        down = (kernels.down_strips if strips else kernels.down_tilings).index(schedule.down)
-        fields = strips, up, down, schedule.overlap, schedule.weights_read_once, schedule.discard_scratch
-        return workspace_bytes(call.w13, call.w2, tokens, self.problem.top_k), fields
-
-    def pack(self, call: LayerCall, stream: int) -> bytes:
-        expert_map = call.expert_map
-        key = tokens, map_size = call.x.shape[0], 0 if expert_map is None else expert_map.shape[0]
+    def plan(self, call: LayerCall) -> _Plan:
+        key = tokens, map_size = call.x.shape[0], 0 if call.expert_map is None else call.expert_map.shape[0]
         if key not in self._plans:
-            self._plans[key] = self._plan(call, tokens, map_size)
-        scratch_bytes, schedule = self._plans[key]
-        scratch = call.workspace
-        if scratch is None:  # the call holds it until the launch
-            scratch = call.workspace = torch.empty(scratch_bytes, dtype=torch.uint8, device=call.x.device)
-        floats, ids = call.weights if call.logits is None else call.logits, call.ids
-        assert floats is not None
+            schedule, kernels = self.schedule(tokens, map_size), self.kernels
+            strips = isinstance(schedule.up, config.Strips)
+            up = (kernels.up_strips if strips else kernels.up_tilings).index(schedule.up)
+            down = (kernels.down_strips if strips else kernels.down_tilings).index(schedule.down)
+            fields = strips, up, down, schedule.overlap, schedule.weights_read_once, schedule.discard_scratch
+            scratch_bytes = workspace_bytes(call.w13, call.w2, tokens, self.problem.top_k)
+            self._plans[key] = _Plan(tokens, map_size, scratch_bytes, fields)
+        return self._plans[key]
+
+    def pack(self, call: LayerCall, plan: _Plan, scratch: int, stream: int) -> bytes:
+        """`scratch` is an address."""
+        tokens, map_size, scratch_bytes, schedule = plan
+        logits, bias, weights, ids = call.logits, call.score_bias, call.weights, call.ids
+        if logits is not None:
+            routing = (
+                logits.data_ptr(),
+                0 if bias is None else bias.data_ptr(),
+                0,
+                0,
+                _FLOAT_TYPES[logits.dtype],
+                0,
+            )
+        else:
+            assert weights is not None and ids is not None
+            routing = 0, 0, ids.data_ptr(), weights.data_ptr(), _FLOAT_TYPES[weights.dtype], ids.itemsize
         return _LAYER_ARGS.pack(
             stream,
             self._sms,
             call.x.data_ptr(),
             call.out.data_ptr(),
             tokens,
-            scratch.data_ptr(),
+            scratch,
             scratch_bytes,
-            _address(call.logits),
-            _address(call.score_bias),
-            _address(ids),
-            _address(call.weights),
-            _address(expert_map),
+            *routing,
+            0 if call.expert_map is None else call.expert_map.data_ptr(),
             map_size,
-            _FLOAT_TYPES[floats.dtype],
-            0 if ids is None else ids.itemsize,
             *_weights(call.w13),
             *_weights(call.w2),
             *schedule,
@@ -94,7 +107,15 @@ class Layer(LayerPacker):
         self._device, self._library = problem.device, Library(self.source, problem.device)
 
     def __call__(self, call: LayerCall) -> None:
-        self._library.run(self.pack(call, _stream(self._device)))
+        plan, stream = self.plan(call), _stream(self._device)
+        if call.workspace is not None:
+            return self._library.run(self.pack(call, plan, call.workspace.data_ptr(), stream))
+        # From torch's allocator, graph pools included, without the microseconds that a tensor costs.
+        scratch = torch._C._cuda_cudaCachingAllocator_raw_alloc(plan.scratch_bytes, stream)
+        try:
+            self._library.run(self.pack(call, plan, scratch, stream))
+        finally:
+            torch._C._cuda_cudaCachingAllocator_raw_delete(scratch)
 
 
 class MatmulPacker:

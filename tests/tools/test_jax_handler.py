@@ -94,8 +94,10 @@ def test_a_layer_receives_what_pytorch_would_pass(recorder, format):
         options = Options(oracle.SILU, False, None, False, "cutlass")
         packer = launch.LayerPacker(layer_problem(torch.bfloat16, w13, w2, 2, TOP_2.spec(8), options), SMS)
         call = LayerCall(same_memory(x), w13, w2, same_memory(y), same_memory(logits))
-        pairs = zip(words(packer.pack(call, STREAM)), words(recorder.calls.pop()), strict=True)
-        assert [ours for ours, xlas in pairs if ours != xlas] == [call.workspace.data_ptr()]
+        scratch = 256  # the one address that is XLA's own
+        packed = packer.pack(call, packer.plan(call), scratch, STREAM)
+        pairs = zip(words(packed), words(recorder.calls.pop()), strict=True)
+        assert [ours for ours, xlas in pairs if ours != xlas] == [scratch]
         assert recorder.sources == {packer.source}
     assert recorder.loads == 1
 

@@ -14,7 +14,7 @@ import torch
 from ...backend import LayerCall, LayerProblem, MatmulProblem
 from ...cutlass import support
 from ...cutlass.launch import LayerPacker, MatmulPacker
-from ...workspace import chunk_tokens, workspace_bytes
+from ...workspace import chunk_tokens
 from . import arrays, handler
 from .weights import ExpertWeights
 
@@ -128,9 +128,10 @@ def layer(problem: LayerProblem, sms: int) -> Callable[..., jax.Array]:
             expert_map=call.operand(expert_map),
         )
         out = call.result(x.shape, x.dtype, overwrites=tokens if in_place else None)
-        scratch_bytes = workspace_bytes(operands.w13, operands.w2, x.shape[0], problem.top_k)
-        scratch = call.result((-(-scratch_bytes // 4),), jnp.int32)  # 2 GiB of bytes would overflow int32
-        return call.emit(library, packer.pack(dataclasses.replace(operands, out=out, workspace=scratch), 0))
+        plan = packer.plan(operands)
+        words = -(-plan.scratch_bytes // 4)  # 2 GiB of bytes would overflow int32
+        scratch = call.result((words,), jnp.int32).data_ptr()
+        return call.emit(library, packer.pack(dataclasses.replace(operands, out=out), plan, scratch, 0))
 
     def run(x: jax.Array, logits: jax.Array, w13: ExpertWeights, w2: ExpertWeights, *rest: Any) -> jax.Array:
         chunks = -(-x.shape[0] // chunk_tokens(w2._native(), problem.top_k))
