@@ -36,11 +36,11 @@ __global__ __launch_bounds__(C::kThreads, 1) void tile_kernel(const __grid_const
   auto& shared = *reinterpret_cast<typename C::Shared*>(tile_memory);
   const int warp = warp_id();
 
-  if (threadIdx.x < C::kStages) {
-    shared.full[threadIdx.x].init(Producer<C>::kArrivals);
-    shared.empty[threadIdx.x].init(C::kConsumerWarps);
+  if (threadIdx.x == 0) {
+    for (auto& barrier : shared.full) barrier.init(Producer<C>::kArrivals);
+    for (auto& barrier : shared.empty) barrier.init(C::kConsumerWarps);
+    for (auto& barrier : shared.posted) barrier.init(1);
   }
-  if (threadIdx.x < C::kPosts) shared.posted[threadIdx.x].init(1);
   if (threadIdx.x == 32) {
     cute::prefetch_tma_descriptor(&args.weight_map);
     if constexpr (!C::kGather) cute::prefetch_tma_descriptor(&args.token_map);

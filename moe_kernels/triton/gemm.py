@@ -99,7 +99,6 @@ def _multiply(
     DEPTH: tl.constexpr = TILE.depth
     DTYPE: tl.constexpr = tl.float32 if W.precision == "tf32" else tokens.dtype.element_ty
     PRECISION: tl.constexpr = W.precision
-    RUN: tl.constexpr = DEPTH if W.sums_in_steps else None
     FP4: tl.constexpr = W.format == "nvfp4" or W.format == "mxfp4"
     # An fp8 block's scale multiplies the sum of each step, so no step may cross a block's edge.
     SCALED_STEPS: tl.constexpr = W.format == "fp8" and scales is not None
@@ -139,10 +138,12 @@ def _multiply(
             upcoming = tl.load(scales + tl.minimum(step + 1, STEPS - 1) // SPAN_STEPS, real, 0.0)
             sums += dot(w, x, None, PRECISION) * scale[:, None]
             scale = upcoming
+        elif W.sums_in_steps:
+            sums += dot(w, x, None, PRECISION)
         elif TILE.weights_first:
-            sums = dot(w, x, sums, PRECISION, RUN)
+            sums = dot(w, x, sums, PRECISION)
         else:
-            sums = dot(x, w, sums, PRECISION, RUN)
+            sums = dot(x, w, sums, PRECISION)
     return tl.trans(sums) if TILE.weights_first else sums
 
 

@@ -43,11 +43,9 @@ def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def dot(
-    a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr, RUN: tl.constexpr = None
-) -> tl.tensor:
-    """`total + a @ b.T`. With `RUN`, fp8 tensor cores sum only so many products before float32 takes over."""
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """`total + a @ b.T`"""
     if INTERPRETED:
         a = widen(a)
         b = widen(b)
-    return tl.dot(a, tl.trans(b), total, input_precision=PRECISION, max_num_imprecise_acc=RUN)
+    return tl.dot(a, tl.trans(b), total, input_precision=PRECISION)

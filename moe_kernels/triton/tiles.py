@@ -42,8 +42,8 @@ def busy_tiles(pairs: int, experts: int, tokens: int) -> int:
 
 
 def tallest_tile(weights: WeightSpec, operand: torch.dtype, chip: Chip) -> int:
-    """Block scales need a second accumulator, and float32 twice the room."""
-    return 64 if weights.block or operand.itemsize == 4 or chip.vendor == "hip" else 128
+    """Summing in steps needs a second accumulator, and float32 twice the room."""
+    return 64 if sums_in_steps(weights, operand) or operand.itemsize == 4 or chip.vendor == "hip" else 128
 
 
 def sums_in_steps(weights: WeightSpec, operand: torch.dtype) -> bool:
@@ -72,8 +72,7 @@ def choose_tile(weights: WeightSpec, operand: torch.dtype, chip: Chip, tokens: i
         rows, depth = 128, 128 if tokens <= 32 else 64
     else:
         long = weights.k > 8 * line  # else a second program should hide the first one's epilogue
-        wide = tokens == 128 and long and not sums_in_steps(weights, operand)
-        rows, depth = 256 if wide and chip.capability in (80, 90, 100) else 128, line
+        rows, depth = 256 if tokens == 128 and long and chip.capability in (80, 90, 100) else 128, line
     span = min(weights.k, weights.block[1]) if weights.block else weights.k
     depth = max(_MIN_DEPTH, min(depth, ceil_power_of_2(span)))
     rows = max(64, min(rows, ceil_power_of_2(weights.n)))
@@ -85,4 +84,4 @@ def choose_tile(weights: WeightSpec, operand: torch.dtype, chip: Chip, tokens: i
     stages = max(3, min(chip.shared_memory // residents // stage, _MAX_STAGES if scarce else 4))
     stages = 2 if chip.vendor == "hip" else min(stages, ceil_div(weights.k, depth) + 1)
     warps = 8 if tokens == 128 and not decoded else 4
-    return Tile(tokens, rows, depth, warps, stages, tokens < 64 or decoded or weights.block is not None)
+    return Tile(tokens, rows, depth, warps, stages, tokens < 64 or decoded or sums_in_steps(weights, operand))

@@ -128,9 +128,10 @@ def test_only_a_gate_that_we_reproduce_is_fused(gate, hidden_act, fused):
     experts = model.model.layers[0].mlp.experts
     experts.__class__, experts.limit = type("Clamped", (type(experts),), {"_apply_gate": gate}), 1.5
     x, ids, weights = routed(9, 64)
-    ids[0, 0], weights[0, 0] = 8, 0
+    weights[0, 0] = 0
     model.set_experts_implementation("batched_mm")
     wanted = experts(x, ids, weights)
+    ids[0, 0] = 8  # as under expert parallelism, for a slot that another rank owns
     served(model)
     assert (activation_of(experts) is not None) == fused
     assert oracle.error(experts(x, ids, weights), wanted) < 1e-5

@@ -6,8 +6,8 @@ import subprocess
 
 import pytest
 import torch
-import triton
 from offline import CHIPS, compile_launch, empty_weights, layer_launches, matmul_launches
+from triton.backends.nvidia.compiler import get_ptxas
 
 from moe_kernels import Activation, ExpertWeights, Routing
 from moe_kernels.activation import ACTIVATIONS, IDENTITY
@@ -70,7 +70,7 @@ def test_hopper_gets_pipelined_wgmma_without_spills(name, tmp_path):
         assert re.search(r"cp\.async\.cg\.shared\.global.*0x10", gemm.asm["ptx"])
         assert re.search(r"st\.global\.v[24]", gemm.asm["ptx"])
         (tmp_path / "gemm.ptx").write_text(gemm.asm["ptx"])
-        command = [triton.knobs.nvidia.ptxas.path, "-v", "-arch=sm_90a", "gemm.ptx"]
+        command = [get_ptxas(90).path, "-v", "-arch=sm_90a", "gemm.ptx"]
         report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
         assert " 0 bytes spill stores" in report and "serialized" not in report
 
