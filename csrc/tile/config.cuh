@@ -62,8 +62,9 @@ struct TileConfig {
   static constexpr bool kStageTokenScales = kRole == Role::down && kFp8;
   static constexpr bool kFinalTokenScales = kRole == Role::up && (kFp8 || kWeightInput);
   // The tensor cores sum only kPromoteK columns before fp32 takes over: where scales change along K, and
-  // always in fp8, whose truncating sums lose over 6% of a layer's result at K = 4096 if nothing cancels.
-  static constexpr bool kPromote = P::kBlockScales || kFp8;
+  // in fp8, whose truncating sums lose over 6% of a layer's result at K = 4096 if nothing cancels. One
+  // unscaled block must not be promoted: that is a plain copy, which ptxas 13.0 moves past the next wgmma.
+  static constexpr bool kPromote = P::kBlockScales || kStageTokenScales || (kFp8 && kBlocks > 1);
   static constexpr int kPromoteK =
       P::kBlockScales && P::kBlockK < Format::kStageK ? P::kBlockK : Format::kStageK;
   static constexpr int kPromotions = Format::kStageK / kPromoteK;

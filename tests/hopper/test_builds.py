@@ -1,11 +1,15 @@
 """Compiles Hopper libraries, which needs no GPU, and reads ptxas's report on them."""
 
 import dataclasses
+import os
 import re
+import subprocess
+from pathlib import Path
 
 import problems
 import pytest
 import torch
+import triton
 
 from moe_kernels import Activation, Routing
 from moe_kernels.backend import Declined
@@ -26,6 +30,8 @@ LAYERS = {
     ),
     "fp8-block": lambda: problems.layer("fp8-block", 256, 7168, 256, 8, routing=GROUPED),
     "fp8-channel": lambda: problems.layer("fp8-channel", 8, 2048, 1024, 2),
+    "fp8-one-block": lambda: problems.layer("fp8-tensor", 8, 128, 128, 2),
+    "fp8-two-blocks": lambda: problems.layer("fp8-channel", 8, 256, 256, 2),
     "fp8-widened": lambda: problems.layer("fp8-block", 128, 2048, 768, 8, precision="16bit"),
     "nvfp4": lambda: problems.layer("nvfp4", 128, 2048, 768, 8),
     "mxfp4": lambda: problems.layer(
@@ -49,6 +55,14 @@ def check_build(text, tmp_path, kernels):
     assert len(spills) == kernels
     assert [name for name, count in spills if int(count)] == []
     assert re.findall(r"\(C75\d\d\).*", report) == []  # serialised wgmma, or an ignored setmaxnreg
+
+    tools = Path(triton.__file__).parent / "backends/nvidia/bin"
+    command = [tools / "cuobjdump", "-sass", tmp_path / "kernels.so"]
+    sass = subprocess.run(
+        command, env=os.environ | {"PATH": str(tools)}, capture_output=True, text=True, check=True
+    )
+    # Where ptxas has dropped a batch of wgmmas, it leaves one without operands.
+    assert "GMMA" in sass.stdout and "gdesc[URZ]" not in sass.stdout
 
 
 @pytest.mark.parametrize(
