@@ -42,7 +42,7 @@ def test_layer(time_on_device, name, entrant, tokens):
     inputs = measure.random_inputs(layer, tokens)
     (x, logits), some = inputs[0], slice(None, None, tokens // CHECKED_ROWS | 1)
     wanted = measure.float32_moe(layer, x[some], logits[some])
-    assert measure.relative_error(function(x, logits)[some], wanted) < (0.06 if "fp8" in name else 0.01)
+    assert measure.relative_error(function(x, logits)[some], wanted) < measure.error_bound(fp8="fp8" in name)
 
     experts, hidden, intermediate = layer.w2.shape
     chosen = sum(len(layer.routing(logits)[1].unique()) for _, logits in inputs) / len(inputs)

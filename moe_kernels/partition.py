@@ -7,10 +7,9 @@ from dataclasses import dataclass
 import torch
 
 from .checks import check_choice
-from .formats import mxfp4, nvfp4
+from .formats import FP4_GROUPS
 from .weights import ExpertWeights
 
-_GROUPS = {"nvfp4": nvfp4.GROUP, "mxfp4": mxfp4.GROUP}  # columns under one scale, which cannot be cut
 _UNITS = (128, 64, 32, 16, 8, 4, 2, 1)
 _IMBALANCE = 1.125  # how far above an equal share a rank may go, for a width that kernels like better
 
@@ -39,7 +38,7 @@ class Part:
         """Of the intermediate width."""
         if self.by == "experts":
             return range(width)
-        units = [unit for unit in _UNITS if width % unit == 0 and unit >= _GROUPS.get(w2_format, 1)]
+        units = [unit for unit in _UNITS if width % unit == 0 and unit >= FP4_GROUPS.get(w2_format, 1)]
         fair = (
             unit
             for unit in units
@@ -91,7 +90,7 @@ def cut_w2(w2: ExpertWeights, channels: range) -> ExpertWeights:
     if scale is not None and block is not None:
         columns = math.gcd(block[1], start)
         scale, block = _regrid(scale, [channels], 2, block[1], columns), (block[0], columns)
-    elif scale is not None and (group := _GROUPS.get(w2.format)):
+    elif scale is not None and (group := FP4_GROUPS.get(w2.format)):
         scale, stored = (
             _select(scale, [range(start // group, stop // group)], 2),
             range(start // 2, stop // 2),

@@ -110,7 +110,7 @@ class ExpertWeights(Stored):
         """Rounds to nearest in fp8-tensor, fp8-channel, fp8-block, nvfp4 or mxfp4, an expert at a time."""
         check_choice("format", format, QUANTIZED_FORMATS)
         experts, _, k = cls.dense(data).shape
-        if k % (group := {"nvfp4": nvfp4.GROUP, "mxfp4": mxfp4.GROUP}.get(format, 1)):
+        if k % (group := formats.FP4_GROUPS.get(format, 1)):
             raise ValueError(f"data: expected K to be a multiple of {group} for {format}, got {k}")
         stacks: dict[str, torch.Tensor] = {}
         for expert, matrix in enumerate(data.detach()):

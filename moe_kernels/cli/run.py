@@ -90,7 +90,7 @@ def run(args: argparse.Namespace) -> int:
     pytorch = measure.pytorch_moe(layer)
     # On other GPUs PyTorch's grouped_mm reads its offsets on the host, which a graph cannot hold.
     capturable = on_gpu and torch.cuda.get_device_capability(args.device)[0] in (9, 10)
-    worst, bound = 0.0, 0.06 if layer.w2.format == "fp8" else 0.01
+    worst, bound = 0.0, measure.error_bound(fp8=layer.w2.format == "fp8")
     for tokens in token_counts:
         inputs = measure.random_inputs(layer, tokens, count=None if on_gpu else 2)
         error = measure.relative_error(layer(*inputs[0]), measure.float32_moe(layer, *inputs[0]))

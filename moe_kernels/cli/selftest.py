@@ -45,7 +45,7 @@ def _check(backend: str, format: str, device: torch.device) -> Check:
         if not got.isfinite().all():
             return Check(backend, format, "wrong", detail=f"NaN or infinity at {tokens} tokens")
         errors.append(measure.relative_error(got, measure.float32_moe(reference, x, logits)))
-    error, bound = max(errors), 0.06 if format.startswith("fp8") else 0.01
+    error, bound = max(errors), measure.error_bound(fp8=format.startswith("fp8"))
     if error > bound:
         return Check(backend, format, "wrong", error, f"the bound is {bound:.0%}")
     return Check(backend, format, "ok", error)

@@ -9,6 +9,7 @@ import torch
 from . import dense, fp8, fragments, mxfp4, nvfp4
 from .stored import CHECKPOINT, AnyStored, Stored
 
+FP4_GROUPS = fragments.GROUPS  # by format: the columns under one block scale
 _DECODERS = {"dense": dense.decode, "fp8": fp8.decode, "nvfp4": nvfp4.decode, "mxfp4": mxfp4.decode}
 
 

@@ -20,6 +20,11 @@ def relative_error(got: torch.Tensor, want: torch.Tensor) -> float:
     return ((got.double() - want).norm() / want.double().norm().clamp(min=1e-300)).item()
 
 
+def error_bound(*, fp8: bool) -> float:
+    """The most `relative_error` that a right layer shows, with activations in fp8 or in 16 bits."""
+    return 0.06 if fp8 else 0.01
+
+
 def float32_moe(layer: FusedMoE, x: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
     """The routed experts on dequantised weights, with nothing rounded below float32."""
 

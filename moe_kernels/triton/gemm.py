@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from ..activation import Activation
+from ..formats import FP4_GROUPS
 from ..formats.stored import WeightSpec
 from ..weights import ExpertWeights
 from .activation import activate, activate_gated
@@ -16,7 +17,7 @@ from .decode import decode_fp8, decode_mxfp4, decode_nvfp4
 from .launch import Launch, as_constant, ceil_div, follow_predecessor
 from .numerics import dot, narrow, widen
 from .plan import ENTRY
-from .tiles import FP4_GROUPS, Tile, choose_tile, sums_in_steps, tallest_tile
+from .tiles import Tile, choose_tile, sums_in_steps, tallest_tile
 
 _BAND = tl.constexpr(16)  # token tiles that pass over the weights together, and share them in L2
 _RUN = tl.constexpr(8)  # gate rows, then as many up rows: an MMA gives rows 8 apart to one thread

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import torch
 
+from ..formats import FP4_GROUPS
 from ..formats.stored import WeightSpec
 from .chip import Chip
 from .launch import ceil_div, ceil_power_of_2
 
-FP4_GROUPS = {"nvfp4": 16, "mxfp4": 32}
 _MIN_DEPTH = 32  # one fp8 MMA, and one mxfp4 group
 _MAX_STAGES = 6
 

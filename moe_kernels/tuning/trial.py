@@ -104,7 +104,7 @@ class Bench:
         norms = expected.norm(dim=1)
         errors = (out - expected).norm(dim=1) / norms.clamp(min=norms.mean())
         error = (errors * self._is_decided(inputs[0][1])).max().item()
-        if not error <= 2 * (0.06 if rounds_to_fp8 else 0.01):
+        if not error <= 2 * measure.error_bound(fp8=rounds_to_fp8):
             raise Declined(f"it is wrong: a row is {error:.1%} from float32")
         is_loop = setting.backend == "torch"  # which is slow, and reads its ids on the host
         return measure.timer(run, inputs[:1] if is_loop else inputs, graph=not is_loop)
