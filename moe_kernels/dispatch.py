@@ -116,7 +116,7 @@ def prepare_layer(
             with contextlib.suppress(Declined):
                 _layer_kernel(problem, name)
                 return w13, w2
-        up, down = (_load(name).prepare(as_checkpoint(weights)) for weights in (w13, w2))
+        up, down = (_load(name).prepare(as_checkpoint(weights))._loaded() for weights in (w13, w2))
         _layer_kernel(dataclasses.replace(problem, w13=up.spec(), w2=down.spec()), name)
         return up, down
 

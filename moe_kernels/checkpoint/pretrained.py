@@ -3,12 +3,14 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
+from itertools import starmap
 from typing import Any
 
 import torch
 from tqdm.auto import tqdm
 
 from ..checks import FLOATS, check_choice
+from ..formats.stored import join
 from ..layer import FusedMoE
 from ..partition import WHOLE, Part, cut_w2, cut_w13, pair_up
 from ..routing import Routing
@@ -19,6 +21,7 @@ from .files import CheckpointError, ModelFiles, PathLike
 from .gates import AlwaysOn, Router
 from .matrices import Matrix, entries_of
 from .tensors import ModelTensors
+from .unread import deferred
 
 Device = torch.device | str
 Expert = tuple[list[Matrix], Matrix]  # gate and up, as one matrix or two; down
@@ -29,27 +32,28 @@ def _layout(weights: ExpertWeights) -> object:
 
 
 def _stack(
-    matrices: list[tuple[Matrix, int]],
-    read: Callable[[Matrix, int], ExpertWeights],
-    device: Device,
-    label: str,
+    found: dict[int, list[Matrix]], read: Callable[[Matrix, int], ExpertWeights], device: Device, label: str
 ) -> ExpertWeights:
-    """Reads a matrix at a time into its place, so that memory holds the stack and one matrix more."""
-    stack = None
-    for place, (matrix, expert) in enumerate(tqdm(matrices, label, unit="matrix", leave=False, disable=None)):
+    """One projection, from each expert's one matrix, or its gate and up. See `deferred`."""
+    experts, layouts = list(found), []
+
+    def read_alike(matrix: Matrix, expert: int) -> ExpertWeights:
         one = read(matrix, expert)
-        if stack is None:
-            stack = one.map(lambda tensor: tensor.new_empty(len(matrices), *tensor.shape[1:], device=device))
-            layout = _layout(one)
-        if _layout(one) != layout:
+        layouts.append(_layout(one))
+        if layouts[-1] != layouts[0]:
             raise matrix.entries["data"].error("is not stored like the matrices before it")
-        for name, tensor in one.tensors().items():
-            getattr(stack, name)[place] = tensor[0]
-        del one, tensor
-    assert stack is not None
-    if stack.input_scale is not None:
-        stack.input_scale.fill_(stack.input_scale.max())
-    return stack
+        return one
+
+    def read_run(run: range) -> ExpertWeights:
+        """Reads a matrix at a time into its place, so that memory holds the stack and one matrix more."""
+        matrices = [(matrix, experts[place]) for place in run for matrix in found[experts[place]]]
+        shown = tqdm(matrices, label, unit="matrix", leave=False, disable=len(run) < len(experts) or None)
+        stack = join(starmap(read_alike, shown), len(matrices), device)
+        if stack.input_scale is not None:
+            stack.input_scale.fill_(stack.input_scale.max())
+        return pair_up(stack) if len(matrices) > len(run) else stack
+
+    return deferred(read_run, len(experts), found[experts[0]][0].format)
 
 
 class Checkpoint:
@@ -124,11 +128,10 @@ class Checkpoint:
         def read_down(matrix: Matrix, expert: int) -> ExpertWeights:
             return cut_w2(read(matrix, expert), channels)
 
-        gate_up, down = next(iter(found.values()))
+        _, down = next(iter(found.values()))
         channels = part.channels(down.k, down.format)
-        w13 = _stack([(m, e) for e in found for m in found[e][0]], read_up, device, "gate and up")
-        w2 = _stack([(found[e][1], e) for e in found], read_down, device, "down")
-        return pair_up(w13) if len(gate_up) == 2 else w13, w2
+        w13 = _stack({e: found[e][0] for e in found}, read_up, device, "gate and up")
+        return w13, _stack({e: [found[e][1]] for e in found}, read_down, device, "down")
 
     def _unquantized(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
         entry = self._tensors[name]
@@ -172,9 +175,10 @@ class Checkpoint:
         return FusedMoE(*weights, Routing(1, scoring="sigmoid", renormalize=False), router=gate, **options)
 
     def experts(self, layer: int, device: Device, dtype: torch.dtype) -> tuple[ExpertWeights, ExpertWeights]:
-        """`w13` and `w2` alone."""
+        """`w13` and `w2` alone, in the checkpoint layout."""
         experts = range(self.model.experts)
-        return self._weights(self._routed(self._prefix(layer), experts), WHOLE, device, dtype)
+        w13, w2 = self._weights(self._routed(self._prefix(layer), experts), WHOLE, device, dtype)
+        return w13._loaded(), w2._loaded()
 
     def layer(
         self, layer: int | None, part: Part, device: Device, dtype: torch.dtype | None, **options: Any

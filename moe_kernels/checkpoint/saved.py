@@ -5,6 +5,7 @@ format, and under `layer` all that the tensors do not say.
 """
 
 import dataclasses
+import functools
 import json
 import os
 import secrets
@@ -19,13 +20,15 @@ from torch import nn
 from ..activation import Activation
 from ..checks import check_choice
 from ..dispatch import resolve
+from ..formats import FP4_GROUPS
 from ..formats.stored import TENSOR_NAMES
 from ..layer import FusedMoE, LinearRouter
 from ..routing import Routing
 from ..weights import ExpertWeights
 from .files import CheckpointError, PathLike, parse_json
 from .gates import AlwaysOn, Router
-from .tensors import TensorFile
+from .tensors import Entry, TensorFile
+from .unread import deferred
 
 VERSION = 1
 _KEY = "moe_kernels"
@@ -97,19 +100,31 @@ class _Reader:
     device: torch.device | str
     backend: str
 
-    def tensors(self, prefix: str) -> dict[str, torch.Tensor]:
+    def entries(self, prefix: str) -> dict[str, Entry]:
         names = (name for name in self.file.names() if name.startswith(prefix))
-        return {name.removeprefix(prefix): self.file[name].read().to(self.device) for name in names}
+        return {name.removeprefix(prefix): self.file[name] for name in names}
+
+    def tensors(self, prefix: str) -> dict[str, torch.Tensor]:
+        return {name: entry.read().to(self.device) for name, entry in self.entries(prefix).items()}
 
     def weights(self, prefix: str, format: str, block: list[int] | None, interleaved: bool) -> ExpertWeights:
         check_choice("format", format, ("dense", "fp8", "nvfp4", "mxfp4"))
-        tensors = self.tensors(prefix)
-        if "data" not in tensors:
+        entries = self.entries(prefix)
+        if "data" not in entries:
             raise ValueError(f"{prefix}data is missing")
-        for name in tensors:
+        for name in entries:
             check_choice(f"a tensor after {prefix}", name, TENSOR_NAMES)
         options = {} if block is None else {"block": tuple(block)}
-        return getattr(ExpertWeights, format)(**tensors, **options, interleaved=interleaved)
+        build = functools.partial(getattr(ExpertWeights, format), **options, interleaved=interleaved)
+        if format not in FP4_GROUPS:
+            return build(**self.tensors(prefix))
+
+        def read(run: range) -> ExpertWeights:
+            return build(**{name: entry.rows(run).read().to(self.device) for name, entry in entries.items()})
+
+        # Checks the whole shapes, which no run of experts shows.
+        whole = build(**{n: torch.empty(e.shape, dtype=e.dtype, device="meta") for n, e in entries.items()})
+        return deferred(read, whole.shape[0], format)
 
     def module(self, name: str, facts: dict[str, Any] | None, given: nn.Module | None) -> nn.Module | None:
         if facts is None:

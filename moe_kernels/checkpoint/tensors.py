@@ -57,6 +57,9 @@ class Entry:
         step = math.prod(self.shape[1:]) * self.dtype.itemsize
         return Entry(self.path, self.name, self.dtype, self.shape[1:], self.offset + index * step)
 
+    def rows(self, run: range) -> "Entry":
+        return Entry(self.path, self.name, self.dtype, (len(run), *self.shape[1:]), self.row(run[0]).offset)
+
     def read(self) -> torch.Tensor:
         data = _bytes(math.prod(self.shape) * self.dtype.itemsize)
         with self.path.open("rb") as file:

@@ -8,14 +8,13 @@ mask make a bf16 pair. `global_scale` is the checkpoint's; for mxfp4 it is each 
 """
 
 import dataclasses
-from collections.abc import Callable
 
 import torch
 from torch.nn.functional import pad
 
 from . import mxfp4, nvfp4
 from .scales import from_e8m0
-from .stored import CHECKPOINT, AnyStored, Stored
+from .stored import CHECKPOINT, AnyStored
 
 LAYOUT = "fragments"
 BF16_LAYOUT = "fragments-bf16"  # the same, with mxfp4 scales too far apart for fp16's exponent
@@ -26,7 +25,6 @@ _FP16_SPREAD, _BF16_SPREAD = 24, 100
 # For each pair of a word: where in a 16-bit half its mantissa, exponent (low, high) and sign bits lie.
 # The sign of a rotated pair lies in the other half, 16 places on.
 _BITS = ((6, 7, 8, 15), (9, 10, 11, 18), (12, 13, 14, 21), (4, 0, 1, 3))
-_WEIGHTS_AT_ONCE = 1 << 23
 
 
 class Inexact(ValueError):
@@ -47,17 +45,18 @@ def _placements() -> list[tuple[int, int]]:
     ]
 
 
-def _move_bits(words: torch.Tensor, moves: list[tuple[int, int]]) -> torch.Tensor:
-    """Permutes the bits of uint8 `[..., 4]` words, through one table for each byte."""
+def _move_bits(words: torch.Tensor, moves: list[tuple[int, int]], out: torch.Tensor) -> None:
+    """Permutes the bits of the uint8 words `[..., row, 4, 4, 4]` of blocks, through a table for each byte."""
     values = torch.arange(256, dtype=torch.int64, device="cpu")
     tables = torch.zeros(4, 256, dtype=torch.int64, device="cpu")
     for source, target in moves:
         tables[source // 8] |= (values >> source % 8 & 1) << target
     tables = tables.to(words.device, torch.int32)
-    moved = tables[0][words[..., 0].int()]
-    for byte in range(1, 4):
-        moved |= tables[byte][words[..., byte].int()]
-    return moved[..., None].view(torch.uint8)
+    for row, target_row in zip(words.unbind(-4), out.unbind(-4), strict=True):  # indices are large
+        moved = tables[0][row[..., 0].long()]
+        for byte in range(1, 4):
+            moved |= tables[byte][row[..., byte].long()]
+        target_row.copy_(moved[..., None].view(torch.uint8))
 
 
 def _recode_nvfp4(scale: torch.Tensor) -> torch.Tensor:
@@ -84,22 +83,12 @@ def _to_rows(blocks: torch.Tensor, n: int, width: int) -> torch.Tensor:
     return blocks.transpose(2, 3).flatten(3).flatten(1, 2)[:, :n, :width]
 
 
-def _by_experts(weights: Stored, convert: Callable[[Stored], list[torch.Tensor]]) -> list[torch.Tensor]:
-    """Converts a few experts at a time, so that temporaries stay small."""
-    experts, n, k = weights.shape
-    step = max(1, _WEIGHTS_AT_ONCE // (n * k))
-    wholes: list[torch.Tensor] = []
-    for first in range(0, experts, step):
-        some = slice(first, first + step)
-        parts = convert(weights.map(lambda tensor: tensor[some]))  # noqa: B023
-        wholes = wholes or [part.new_empty(experts, *part.shape[1:]) for part in parts]
-        for whole, part in zip(wholes, parts, strict=True):
-            whole[some] = part
-    return wholes
+def _words(blocks: torch.Tensor) -> torch.Tensor:
+    return blocks[..., :CODE_BYTES].unflatten(3, (ROWS, 4, 4, 4))
 
 
-def _pack_some(weights: Stored) -> list[torch.Tensor]:
-    """Returns blocks, global scales, and each expert's spread of scales (255 if one is illegal)."""
+def _pack_some(weights: AnyStored, spreads: list[torch.Tensor]) -> AnyStored:
+    """Appends each expert's spread of scales (255 if one is illegal) to `spreads`."""
     assert weights.scale is not None
     group = GROUPS[weights.format]
     data, scale = weights.data.unflatten(2, (-1, group // 2)), weights.scale.view(torch.uint8)
@@ -117,42 +106,45 @@ def _pack_some(weights: Stored) -> list[torch.Tensor]:
     if weights.interleaved:
         data, scale = (torch.cat([rows[:, 0::2], rows[:, 1::2]], 1) for rows in (data, scale))
     # A byte is one pair of columns; a row's 64 are [word][pair][lane].
-    words = _to_blocks(data, COLUMNS // 2).unflatten(-1, (4, 4, 4)).movedim(-1, -3)
-    scales = _to_blocks(scale, COLUMNS // group)[..., _scale_order(weights.format)]
-    blocks = torch.cat([_move_bits(words, _placements()).flatten(3), scales.flatten(3)], 3)
-    return [blocks, global_scale, spread]
+    data = _to_blocks(data, COLUMNS // 2).unflatten(-1, (4, 4, 4)).movedim(-1, -3)
+    scale = _to_blocks(scale, COLUMNS // group)[..., _scale_order(weights.format)]
+    blocks = data.new_empty(*data.shape[:3], block_bytes(weights.format))
+    blocks[..., CODE_BYTES:] = scale.flatten(3)
+    _move_bits(data, _placements(), _words(blocks))
+    spreads.append(spread)
+    return dataclasses.replace(weights, data=blocks, scale=None, global_scale=global_scale, layout=LAYOUT)
 
 
-def _unpack_some(weights: Stored) -> list[torch.Tensor]:
+def _unpack_some(weights: AnyStored) -> AnyStored:
     assert weights.global_scale is not None
     _, n, k = weights.shape
-    words = weights.data[..., :CODE_BYTES].unflatten(3, (ROWS, 4, 4, 4))
-    pairs = _move_bits(words, [(kept, natural) for natural, kept in _placements()])
+    words = _words(weights.data)
+    pairs = torch.empty_like(words)
+    _move_bits(words, [(kept, natural) for natural, kept in _placements()], pairs)
     data = _to_rows(pairs.movedim(-3, -1).flatten(4), n, k // 2)
     scales = weights.data[..., CODE_BYTES:].unflatten(3, (ROWS, -1))[..., _scale_order(weights.format)]
     scale = _to_rows(scales, n, k // GROUPS[weights.format])
     if weights.interleaved:
         data, scale = (torch.stack(rows.chunk(2, 1), 2).flatten(1, 2) for rows in (data, scale))
+    plain = dataclasses.replace(weights, data=data, layout=CHECKPOINT)
     if weights.format == "nvfp4":
-        return [data, _restore_nvfp4(scale)]
+        return dataclasses.replace(plain, scale=_restore_nvfp4(scale))
     largest = (weights.global_scale.view(torch.int32) >> 23).to(torch.uint8)
-    return [data, largest[:, None, None] - (254 - scale)]
+    return dataclasses.replace(plain, scale=largest[:, None, None] - (254 - scale), global_scale=None)
 
 
 def pack(weights: AnyStored) -> AnyStored:
     """Raises `Inexact` rather than round anything. Synchronises with the device."""
-    data, global_scale, spreads = _by_experts(weights, _pack_some)
-    spread, expert = (int(value) for value in spreads.max(0))
+    spreads: list[torch.Tensor] = []
+    packed = weights._by_experts(lambda some: _pack_some(some, spreads))
+    spread, expert = (int(value) for value in torch.cat(spreads).max(0))
     if spread == 255:
         raise Inexact(f"expert {expert} has a negative or NaN block scale")
     if spread > _BF16_SPREAD:
         raise Inexact(f"the block scales of expert {expert} span 2^{spread}, more than 2^{_BF16_SPREAD}")
-    layout = LAYOUT if spread <= _FP16_SPREAD else BF16_LAYOUT
-    return dataclasses.replace(weights, data=data, scale=None, global_scale=global_scale, layout=layout)
+    return dataclasses.replace(packed, layout=LAYOUT if spread <= _FP16_SPREAD else BF16_LAYOUT)
 
 
 def unpack(weights: AnyStored) -> AnyStored:
     """The checkpoint's bytes, except that codes under a zero nvfp4 scale come back as zeros."""
-    data, scale = _by_experts(weights, _unpack_some)
-    global_scale = weights.global_scale if weights.format == "nvfp4" else None
-    return dataclasses.replace(weights, data=data, scale=scale, global_scale=global_scale, layout=CHECKPOINT)
+    return weights._by_experts(_unpack_some)

@@ -1,14 +1,16 @@
 """The tensors of a stack of expert matrices, and the facts about them that kernels are built from."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass
+from operator import itemgetter
 from typing import TypeVar
 
 import torch
 
 CHECKPOINT = "checkpoint"
 TENSOR_NAMES = ("data", "scale", "global_scale", "bias", "input_scale")
+_WEIGHTS_AT_ONCE = 1 << 23
 
 AnyStored = TypeVar("AnyStored", bound="Stored")
 
@@ -89,6 +91,18 @@ class Stored:
         shape = (len(changed["data"]), *self.shape[1:])
         return dataclasses.replace(self, shape=shape, **changed)  # type: ignore[arg-type]
 
+    def _by_experts(self: AnyStored, relay: Callable[[AnyStored], AnyStored]) -> AnyStored:
+        """Changes the layout a few experts at a time, so that temporaries stay small. The bias is shared."""
+        experts, n, k = self.shape
+        step = max(1, _WEIGHTS_AT_ONCE // (n * k))
+        runs = (slice(first, first + step) for first in range(0, experts, step))
+        whole = join((relay(self.map(itemgetter(run))) for run in runs), experts)
+        return dataclasses.replace(whole, bias=self.bias)
+
+    def _loaded(self: AnyStored) -> AnyStored:
+        """With all values in memory, as they are unless a loader has left them in their file."""
+        return self
+
     def per_row(self, scale: torch.Tensor) -> torch.Tensor:
         """Spreads one expert's scalar, (gate, up) pair or per-row scale over a column `[N, 1]`."""
         scale = scale.reshape(-1)
@@ -101,3 +115,17 @@ class Stored:
         )
         name = f"{self.format}-{kind}" if kind else self.format
         return f"{type(self).__name__}({name}, {list(self.shape)}, {self.layout} layout, {self.device})"
+
+
+def join(parts: Iterable[AnyStored], experts: int, device: torch.device | str | None = None) -> AnyStored:
+    """Concatenates runs of experts, and lets go of each before it asks for the next."""
+    whole, first = None, 0
+    for part in parts:
+        if whole is None:
+            whole = part.map(lambda tensor: tensor.new_empty(experts, *tensor.shape[1:], device=device))
+        for name, tensor in part.tensors().items():
+            getattr(whole, name)[first : first + len(tensor)] = tensor
+        first += part.shape[0]
+        del part, tensor
+    assert whole is not None and first == experts
+    return whole

@@ -1,0 +1,39 @@
+"""FP4 weights that stay in their file until a back end has said in which layout it wants them.
+
+One that repacks them reads an expert at a time, so the checkpoint layout never lies whole beside its own.
+If it then declines, what it made is dropped, and the next back end reads the file's own bytes.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tqdm.auto import tqdm
+
+from ..formats import FP4_GROUPS
+from ..formats.stored import join
+from ..memory import has_values
+from ..weights import ExpertWeights
+
+Read = Callable[[range], ExpertWeights]  # a run of experts, on the layer's device
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class _Unread(ExpertWeights):
+    """Its tensors have the right shapes, dtypes and device, but one element of garbage each."""
+
+    read: Read
+
+    def _by_experts(self, relay: Callable[[ExpertWeights], ExpertWeights]) -> ExpertWeights:  # type: ignore[override]
+        experts = tqdm(range(self.shape[0]), "repacking", unit="expert", leave=False, disable=None)
+        return join((relay(self.read(range(expert, expert + 1))) for expert in experts), self.shape[0])
+
+    def _loaded(self) -> ExpertWeights:  # type: ignore[override]
+        return self.read(range(self.shape[0]))
+
+
+def deferred(read: Read, experts: int, format: str) -> ExpertWeights:
+    """For `FusedMoE`'s constructor alone. Formats that no back end repacks are read at once."""
+    if format not in FP4_GROUPS or not has_values((first := read(range(1))).data):
+        return read(range(experts))
+    outline = first.map(lambda tensor: tensor.new_empty(()).expand(experts, *tensor.shape[1:]))
+    return _Unread(format, outline.shape, **outline.tensors(), interleaved=first.interleaved, read=read)  # type: ignore[arg-type]
