@@ -34,10 +34,18 @@ MOE_DEVICE int lane_id() { return threadIdx.x % 32; }
 MOE_DEVICE int warp_id() { return __shfl_sync(kAllLanes, threadIdx.x / 32, 0); }
 
 // Every kernel may start before its predecessor in the stream ends. Until it has waited, it writes
-// nothing, and reads only what was final before the predecessor released it, from L2 (`__ldcg`). The tiled
-// down GEMM alone may wait for single experts instead.
+// nothing, and reads only what was final before the predecessor released it, from L2 (`__ldcg`). The
+// tiled down GEMM alone may wait for counts instead.
 MOE_DEVICE void wait_for_predecessor() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 MOE_DEVICE void release_successor() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
+
+// Acquires what those who added to the counter had written.
+MOE_DEVICE void wait_for_count(const int* counter, int wanted) {
+  for (int count;; __nanosleep(100)) {
+    asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
+    if (count == wanted) return;
+  }
+}
 
 template <class To, class From>
 MOE_DEVICE To bit_cast(const From& from) {
@@ -92,19 +100,25 @@ MOE_DEVICE uint4 load_streaming(const uint8_t* address) {
   return v;
 }
 
-// Inclusive scan over the lanes of a warp.
-template <class Op>
+// Inclusive scan over the first kLanes lanes of a warp.
+template <int kLanes = 32, class Op>
 MOE_DEVICE int warp_scan(int value, Op op) {
 #pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
+  for (int distance = 1; distance < kLanes; distance *= 2) {
     const int below = __shfl_up_sync(kAllLanes, value, distance);
     if (lane_id() >= distance) value = op(value, below);
   }
   return value;
 }
 
+template <int kLanes = 32>
 MOE_DEVICE int warp_prefix_sum(int value) {
-  return warp_scan(value, [](int a, int b) { return a + b; });
+  return warp_scan<kLanes>(value, [](int a, int b) { return a + b; });
+}
+
+template <int kLanes = 32>
+MOE_DEVICE int warp_prefix_max(int value) {
+  return warp_scan<kLanes>(value, [](int a, int b) { return max(a, b); });
 }
 
 }  // namespace moe

@@ -22,10 +22,16 @@ struct Grid {
   int64_t ctas;
   int threads;
   size_t shared_bytes = 0;
+  unsigned cluster = 1;  // CTAs in each
 };
 
 inline void check(cudaError_t status) {
   if (status != cudaSuccess) throw std::runtime_error(cudaGetErrorString(status));
+}
+
+inline void make_context_current() {
+  int device;
+  check(cudaGetDevice(&device)), check(cudaSetDevice(device));
 }
 
 template <class Body>
@@ -49,10 +55,12 @@ void allow_shared_memory(Kernel kernel, int bytes) {
 template <class... Parameters, class... Arguments>
 void launch(void (*kernel)(Parameters...), const Grid& grid, const Device& device,
             const Arguments&... arguments) {
-  cudaLaunchAttribute early = {cudaLaunchAttributeProgrammaticStreamSerialization};
-  early.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config = {
-      dim3(grid.ctas), dim3(grid.threads), grid.shared_bytes, device.stream, &early, 1};
+  cudaLaunchAttribute attributes[] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
+                                      {cudaLaunchAttributeClusterDimension}};
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[1].val.clusterDim = {grid.cluster, 1, 1};
+  const cudaLaunchConfig_t config = {dim3(grid.ctas), dim3(grid.threads), grid.shared_bytes,
+                                     device.stream,   attributes,         grid.cluster > 1 ? 2u : 1u};
   check(cudaLaunchKernelEx(&config, kernel, arguments...));
 }
 
@@ -60,7 +68,8 @@ void launch(void (*kernel)(Parameters...), const Grid& grid, const Device& devic
 // which lets a box be up to 2 KiB long. A box of 128 bytes is swizzled.
 template <int kRank>
 CUtensorMap tensor_map(const void* base, std::array<cuuint64_t, kRank> shape,
-                       std::array<cuuint64_t, kRank - 1> strides, std::array<cuuint32_t, kRank> box) {
+                       std::array<cuuint64_t, kRank - 1> strides, std::array<cuuint32_t, kRank> box,
+                       CUtensorMapL2promotion promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_256B) {
   static const auto encode = [] {
     void* function = nullptr;
     check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault));
@@ -70,10 +79,14 @@ CUtensorMap tensor_map(const void* base, std::array<cuuint64_t, kRank> shape,
   shape[0] /= 8, box[0] /= 8;
   const cuuint32_t steps[] = {1, 1, 1, 1, 1};
   CUtensorMap map;
-  const CUresult status =
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT64, kRank, const_cast<void*>(base), shape.data(),
-             strides.data(), box.data(), steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const auto attempt = [&] {
+    return encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT64, kRank, const_cast<void*>(base), shape.data(),
+                  strides.data(), box.data(), steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, promotion,
+                  CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  };
+  CUresult status = attempt();
+  // A new thread has no context until it has called the runtime.
+  if (status == CUDA_ERROR_INVALID_CONTEXT) make_context_current(), status = attempt();
   if (status != CUDA_SUCCESS)
     throw std::runtime_error("cuTensorMapEncodeTiled failed with error " + std::to_string(status));
   return map;

@@ -1,37 +1,34 @@
-// Sorts the (token, slot) pairs by expert, in two launches that need no cleared memory.
+// Sorts the (token, slot) pairs by expert, with no need for cleared memory.
 //
-// `route_kernel` gives each CTA a slice of the tokens, to route and to count by expert. `place_kernel`
-// turns the counts into a row for each pair. The order of an expert's rows varies from run to run, but no
-// result depends on it.
+// `route_kernel` gives each CTA a slice of the tokens, to route and to count by expert. `place` turns the
+// counts into a row for each pair: in the same launch if the slices are one cluster, else in `place_kernel`.
+// The order of an expert's rows varies from run to run, but no result depends on it.
 #pragma once
 
 #include <cutlass/arch/barrier.h>
+
+#include <cute/arch/cluster_sm90.hpp>
 
 #include "quantize.cuh"
 #include "routing.cuh"
 
 namespace moe {
 
-constexpr int kRouteThreads = 512, kPlaceThreads = 1024, kMaxSlices = 128;
+constexpr int kRouteThreads = 512, kPlaceThreads = 1024, kMaxSlices = 128, kClusterSlices = 8;
 constexpr int kQuantizeThreads = 128;  // for each token
-
-// Cleared by the plan, for the GEMMs.
-template <int kExperts>
-struct Progress {
-  int tiles_taken[2];       // by up and by down
-  int rows_done[kExperts];  // summed over up's tiles and warpgroups
-};
 
 struct Plan {
   int tokens, slices, slice_tokens;
-  int* counts;         // [slices, experts]
-  int2* ranked;        // [pairs]: expert, and rank among the slice's pairs of that expert
-  float* weight;       // [pairs]
-  int* row_of_pair;    // [pairs], -1 if it adds nothing
-  int* token_of_row;   // [pairs]
-  float* row_scale;    // [pairs]: what multiplies the row's input
-  int* ends;           // [experts]: where each expert's rows end
-  int* progress;       // a Progress
+  bool one_cluster;
+  uint16_t* counts;   // [slices, experts]
+  int2* ranked;       // [pairs]: expert, and rank among the slice's pairs of that expert
+  float* weight;      // [pairs]
+  int* row_of_pair;   // [pairs], -1 if it adds nothing
+  int* token_of_row;  // [pairs]
+  float* row_weight;  // [pairs], if the weights multiply the input
+  int* ends;          // [experts]: where each expert's rows end
+  int* progress;      // the GEMMs' counters, to be cleared
+  int progress_words;
   uint8_t* quantized;  // [tokens, hidden]: the tokens in fp8
   float* token_scale;  // [tokens]
 };
@@ -68,12 +65,86 @@ MOE_DEVICE void quantize_tokens(const Plan& plan, const Element* x, const float*
   if (member == 0) plan.token_scale[token] = scale;
 }
 
+// Gives the pairs of this CTA's slice their rows.
+template <class Router, int kThreads>
+struct Placer {
+  static constexpr int kExperts = Router::kExperts, kPerLane = ceil_div(kExperts, 32);
+  int total[32 * kPerLane], start[32 * kPerLane];  // start: the first row of this slice's pairs
+
+  // A barrier must follow.
+  MOE_DEVICE void clear() {
+    for (int expert = threadIdx.x; expert < 32 * kPerLane; expert += kThreads)
+      total[expert] = start[expert] = 0;
+  }
+
+  // `count_of(slice, expert)`
+  template <class CountOf>
+  MOE_DEVICE void run(const Plan& plan, CountOf count_of) {
+    struct Pair {
+      int2 ranked;
+      float weight;
+    };
+    const int end = min((blockIdx.x + 1) * plan.slice_tokens, plan.tokens) * Router::kTopK;
+    const auto load = [&](int pair) -> Pair {
+      if (pair >= end) return {};
+      return {__ldcg(plan.ranked + pair), Router::kWeightInput ? __ldcg(plan.weight + pair) : 1.0f};
+    };
+    int pair = blockIdx.x * plan.slice_tokens * Router::kTopK + threadIdx.x;
+    Pair mine = load(pair);
+
+    constexpr int kTeams = kExperts < kThreads ? kThreads / kExperts : 1;  // each sums some slices
+    for (int job = threadIdx.x; job < kTeams * kExperts; job += kThreads) {
+      const int expert = job % kExperts;
+      int all = 0, earlier = 0;
+#pragma unroll 8
+      for (int slice = job / kExperts; slice < plan.slices; slice += kTeams) {
+        const int count = count_of(slice, expert);
+        all += count, earlier += slice < blockIdx.x ? count : 0;
+      }
+      if (all) atomicAdd(&total[expert], all), atomicAdd(&start[expert], earlier);
+    }
+    __syncthreads();
+
+    if (warp_id() == 0) {
+      lay_out_experts(plan);
+    } else if (blockIdx.x == 0) {
+      for (int i = threadIdx.x - 32; i < plan.progress_words; i += kThreads - 32) plan.progress[i] = 0;
+    }
+    __syncthreads();
+
+    for (; pair < end; pair += kThreads, mine = load(pair)) {
+      const int row = mine.ranked.x < 0 ? -1 : start[mine.ranked.x] + mine.ranked.y;
+      plan.row_of_pair[pair] = row;
+      if (row < 0) continue;
+      plan.token_of_row[row] = pair / Router::kTopK;
+      if constexpr (Router::kWeightInput) plan.row_weight[row] = mine.weight;
+    }
+  }
+
+  MOE_DEVICE void lay_out_experts(const Plan& plan) {
+    int rows = 0;
+#pragma unroll
+    for (int j = 0; j < kPerLane; ++j) rows += total[lane_id() * kPerLane + j];
+    int row = warp_prefix_sum(rows) - rows;
+#pragma unroll
+    for (int j = 0; j < kPerLane; ++j) {
+      const int expert = lane_id() * kPerLane + j;
+      start[expert] += row;
+      row += total[expert];
+      if (blockIdx.x == 0 && expert < kExperts) plan.ends[expert] = row;
+    }
+  }
+};
+
 // With kQuantizedHidden, the CTAs after the slices' round the tokens to fp8.
 template <class Router, class Element, int kQuantizedHidden>
-__global__ __launch_bounds__(kRouteThreads) void route_kernel(const Plan plan, const RoutingArgs routing,
-                                                              const Element* x, const float* static_scale) {
+__global__ __launch_bounds__(kRouteThreads, 2) void route_kernel(const Plan plan, const RoutingArgs routing,
+                                                                 const Element* x,
+                                                                 const float* static_scale) {
   __shared__ int counts[Router::kExperts];
+  __shared__ Placer<Router, kRouteThreads> placer;
   for (int expert = threadIdx.x; expert < Router::kExperts; expert += kRouteThreads) counts[expert] = 0;
+  placer.clear();
   __syncthreads();
   release_successor();
   wait_for_predecessor();
@@ -92,72 +163,29 @@ __global__ __launch_bounds__(kRouteThreads) void route_kernel(const Plan plan, c
     }
   }
   __syncthreads();
-  for (int expert = threadIdx.x; expert < Router::kExperts; expert += kRouteThreads)
-    plan.counts[blockIdx.x * Router::kExperts + expert] = counts[expert];
+  if (plan.slices == 1) {
+    placer.run(plan, [&](int, int expert) { return counts[expert]; });
+  } else if (plan.one_cluster) {
+    cute::cluster_sync();
+    placer.run(plan, [&](int slice, int expert) {
+      return *static_cast<int*>(__cluster_map_shared_rank(counts + expert, slice));
+    });
+    cute::cluster_arrive_relaxed(), cute::cluster_wait();  // the others have read this CTA's counts
+  } else {
+    for (int expert = threadIdx.x; expert < Router::kExperts; expert += kRouteThreads)
+      plan.counts[blockIdx.x * Router::kExperts + expert] = counts[expert];
+  }
 }
 
-template <class Router, bool kQuantized>
+template <class Router>
 __global__ __launch_bounds__(kPlaceThreads) void place_kernel(const Plan plan) {
-  constexpr int kExperts = Router::kExperts, kPerLane = ceil_div(kExperts, 32);
-  constexpr int kTeams = kExperts < kPlaceThreads ? kPlaceThreads / kExperts : 1;  // each sums some slices
-  __shared__ int total[32 * kPerLane], start[32 * kPerLane];  // start: the first row of this slice's pairs
-  for (int expert = threadIdx.x; expert < 32 * kPerLane; expert += kPlaceThreads)
-    total[expert] = start[expert] = 0;
+  __shared__ Placer<Router, kPlaceThreads> placer;
+  placer.clear();
   __syncthreads();
   release_successor();
   wait_for_predecessor();
-
-  struct Pair {
-    int2 ranked;
-    float scale;
-  };
-  const int end = min((blockIdx.x + 1) * plan.slice_tokens, plan.tokens) * Router::kTopK;
-  const auto load = [&](int pair) -> Pair {
-    if (pair >= end) return {};
-    const float weight = Router::kWeightInput ? __ldcg(plan.weight + pair) : 1.0f;
-    return {__ldcg(plan.ranked + pair),
-            kQuantized ? weight * __ldcg(plan.token_scale + pair / Router::kTopK) : weight};
-  };
-  int pair = blockIdx.x * plan.slice_tokens * Router::kTopK + threadIdx.x;
-  Pair mine = load(pair);
-
-  for (int job = threadIdx.x; job < kTeams * kExperts; job += kPlaceThreads) {
-    const int expert = job % kExperts;
-    int all = 0, earlier = 0;
-#pragma unroll 8
-    for (int slice = job / kExperts; slice < plan.slices; slice += kTeams) {
-      const int count = __ldcg(plan.counts + slice * kExperts + expert);
-      all += count, earlier += slice < blockIdx.x ? count : 0;
-    }
-    if (all) atomicAdd(&total[expert], all), atomicAdd(&start[expert], earlier);
-  }
-  __syncthreads();
-
-  if (warp_id() == 0) {
-    int rows = 0;
-#pragma unroll
-    for (int j = 0; j < kPerLane; ++j) rows += total[lane_id() * kPerLane + j];
-    int row = warp_prefix_sum(rows) - rows;
-#pragma unroll
-    for (int j = 0; j < kPerLane; ++j) {
-      const int expert = lane_id() * kPerLane + j;
-      start[expert] += row;
-      row += total[expert];
-      if (blockIdx.x == 0 && expert < kExperts) plan.ends[expert] = row;
-    }
-  } else if (blockIdx.x == 0) {
-    for (int i = threadIdx.x - 32; i < sizeof(Progress<kExperts>) / 4; i += kPlaceThreads - 32)
-      plan.progress[i] = 0;
-  }
-  __syncthreads();
-
-  for (; pair < end; pair += kPlaceThreads, mine = load(pair)) {
-    const int row = mine.ranked.x < 0 ? -1 : start[mine.ranked.x] + mine.ranked.y;
-    plan.row_of_pair[pair] = row;
-    if (row < 0) continue;
-    plan.token_of_row[row] = pair / Router::kTopK;
-    if constexpr (kQuantized || Router::kWeightInput) plan.row_scale[row] = mine.scale;
-  }
+  placer.run(plan,
+             [&](int slice, int expert) { return __ldcg(plan.counts + slice * Router::kExperts + expert); });
 }
 
 }  // namespace moe

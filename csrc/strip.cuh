@@ -23,6 +23,9 @@ struct StripArgs {
   void* output;          // up: [pairs, channels]; down: [tokens, channels]
   Slot* slots;           // [pairs]: the routing, from up to down
   int tokens;            // at most 8, and at most 32 (token, slot) pairs
+  // For up: down's weights, and the bytes between its experts and within one.
+  const uint8_t* next_weights;
+  int64_t next_stride, next_bytes;
 };
 
 // Exact below 2^21, at a fifth of the latency of an integer division.
@@ -149,6 +152,19 @@ class StripWorker {
       keep(sums);
       if (!start(task_ + C::kWarps)) return;
     }
+  }
+
+  // Keeps DRAM busy for the 2 us from up's last load to down's first. More would hold up the end of up,
+  // which queues behind it. The last visits are those that down reaches last.
+  MOE_DEVICE void prefetch_for_down() const {
+    constexpr int kBytes = 2048;  // for each warp
+    const int warp = blockIdx.x * C::kWarps + warp_id();
+    const int warps_per_visit = quick_div(gridDim.x * C::kWarps, visits_.count / 2 + 1) + 1;
+    const int back = quick_div(warp, warps_per_visit), offset = (warp - back * warps_per_visit) * kBytes;
+    const uint8_t* start = args_.next_weights + visits_.expert(visits_.count - 1 - back) * args_.next_stride;
+    if (back < visits_.count && offset + kBytes <= args_.next_bytes && lane_id() == 0)
+      asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(start + offset),
+                   "n"(kBytes), "l"(kEvictFirst));
   }
 
   // A lane has one pair, and a warp one channel at a time.
@@ -314,7 +330,7 @@ __global__ __launch_bounds__(C::kThreads, 1) void strip_kernel(const __grid_cons
   if constexpr (C::kDown)
     worker.store_combined();
   else
-    worker.store_activated();
+    worker.prefetch_for_down(), worker.store_activated();
 }
 
 template <class C>

@@ -4,6 +4,7 @@
 #include <cuda.h>
 #include <cutlass/arch/barrier.h>
 
+#include "../combine.cuh"
 #include "../projection.cuh"
 #include "scheduler.cuh"
 
@@ -12,7 +13,7 @@ namespace moe {
 // What a tile kernel is used for.
 enum class Role {
   up,      // gathers its tokens; may quantise its output
-  down,    // starts on an expert as soon as up has finished it
+  down,    // starts on an expert as soon as up has finished it; may combine
   matmul,  // stands alone; zeroes the rows after the last group
 };
 
@@ -21,46 +22,69 @@ constexpr int kBoxTokens = 32;  // rows of one TMA copy, in or out
 struct TileArgs {
   CUtensorMap weight_map, token_map, output_map;
   Weights weights;
-  const int* ends;   // [experts]: where each expert's rows end
-  int rows;          // at least the last end
-  int* tiles_taken;  // deals tiles on demand; null deals them in turn
-  int* rows_done;    // [experts], from up to down; null makes down wait for all of up
-  int done_per_row;  // what a finished row has added to it
-  const uint8_t* tokens;
-  const int* token_of_row;
-  const float* token_scales;  // up: [rows]; down: [K / 128, rows]
-  uint8_t* output;
-  float* output_scales;  // [channels / 128, rows]
-  const float* static_output_scale;
   bool weights_read_once;  // they are then the first to leave L2
+  int stages_in_flight;    // 0: as many as there are
+  const int* ends;         // [experts]: where each expert's rows end
+  int rows;                // at least the last end
+  const uint8_t* tokens;
+  uint8_t* output;
+
+  // Up and down.
+  int* tiles_taken;           // deals tiles on demand; null deals them in turn
+  int* rows_done;             // [experts], from up to down; null makes down wait for all of up
+  int done_per_row;           // what a finished row has added to it
+  const float* token_scales;  // up: [tokens]; down: [K / 128, rows]
+
+  // Up.
+  bool guess_first_tile;
+  const int* token_of_row;
+  const float* row_weights;  // the router's, if they multiply the input
+  float* output_scales;      // [channels / 128, rows]
+  const float* static_output_scale;
+
+  // A down that combines.
+  int sweep_width;   // in weight tiles
+  int* sweeps_done;  // like rows_done, from its consumers to its combiners
+  CombineArgs combine;
 };
 
-template <int kCap_>
+// All but the cap is for down.
+template <int kCap_, bool kCombines_, int kSegments_>
 struct Tiling {
-  static constexpr int kCap = kCap_;  // the most tokens in a tile
+  static constexpr int kCap = kCap_;             // the most tokens in a tile
+  static constexpr bool kCombines = kCombines_;  // see combiner.cuh
+  static constexpr int kSegments = kSegments_;   // parts of K with tiles of their own, which the combine adds
 };
 
-template <class P_, class Tiling, Role kRole_, bool kWeightInput = false>
+template <class P_, class Tiling, Role kRole_, class Router_ = void>
 struct TileConfig {
   using P = P_;
+  using Router = Router_;
   using Format = typename P::Format;
   using Operand = typename Format::Operand;
-  static constexpr int kCap = Tiling::kCap;
+  static constexpr int kCap = Tiling::kCap, kSegments = Tiling::kSegments;
   static constexpr Role kRole = kRole_;
+  static constexpr bool kCombines = Tiling::kCombines;
 
   // One producer warpgroup and two consumers. A tile is two slabs of 128 weight rows (gate and up, if
   // gated), and each consumer has a 64-row atom of both.
-  static constexpr int kThreads = 384, kConsumerWarps = 8, kSlabRows = 128, kAtomRows = 64;
+  static constexpr int kConsumers = 2, kConsumerWarps = 4 * kConsumers, kSlabRows = 128, kAtomRows = 64;
+  static constexpr int kThreads = 128 * (1 + kConsumers + kCombines);
+  static constexpr int kBothConsumersBarrier = 2, kCombinerBarrier = 3;  // 0 and 1 are each consumer's
   static constexpr int kOutputAtoms = P::kGated ? 1 : 2;
   static constexpr int kTileChannels = kOutputAtoms * kSlabRows;
   static constexpr int kWeightTiles = ceil_div(P::kChannels, kTileChannels);
-  static constexpr int kBlocks = ceil_div(P::kK, Format::kStageK);  // stages that a tile takes
+  static constexpr int kBlocks = ceil_div(P::kK, Format::kStageK) / kSegments;  // stages that a tile takes
 
   static constexpr bool kFp8 = std::is_same_v<Operand, e4m3>;
   static constexpr bool kGather = kRole == Role::up, kQuantizeOutput = kGather && kFp8;
   // Token scales come with every stage, or with a tile's last.
   static constexpr bool kStageTokenScales = kRole == Role::down && kFp8;
-  static constexpr bool kFinalTokenScales = kRole == Role::up && (kFp8 || kWeightInput);
+  static constexpr bool kFinalTokenScales = kRole == Role::up && kFp8;
+  static constexpr bool kRowWeights = [] {
+    if constexpr (kRole == Role::up) return Router::kWeightInput;
+    return false;
+  }();
   // The tensor cores sum only kPromoteK columns before fp32 takes over: where scales change along K, and
   // in fp8, whose truncating sums lose over 6% of a layer's result at K = 4096 if nothing cancels. One
   // unscaled block must not be promoted: that is a plain copy, which ptxas 13.0 moves past the next wgmma.
@@ -71,7 +95,9 @@ struct TileConfig {
 
   // The gather keeps its rows' offsets in registers, and the widest tiles need all that are left.
   static constexpr int kProducerRegisters = kGather && !kPromote ? 56 : 40;
-  static constexpr int kConsumerRegisters = (504 - kProducerRegisters) / 2;
+  static constexpr int kCombinedPairs = 16, kCombinerRegisters = 4 * kCombinedPairs + 40;
+  static constexpr int kConsumerRegisters =
+      ((kCombines ? 512 - kCombinerRegisters : 504) - kProducerRegisters) / 2;
 
   static constexpr int kEightRowBytes = Format::kStageLineBytes * 8 / Format::kRowsPerLine;
   static constexpr int kSlabBytes = kSlabRows / 8 * kEightRowBytes;
@@ -85,6 +111,7 @@ struct TileConfig {
   struct alignas(16) StageScales {
     float weights[P::kBlockScales ? kPromotions : 1][P::kBlockScales ? 16 : 4];  // one for each 16 rows
     float tokens[kStageTokenScales || kFinalTokenScales ? kCap : 4];             // see token_scale_place
+    float row_weights[kRowWeights ? kCap : 4];                                   // likewise
   };
 
   // Stages take what two passes of the epilogue leave, and more passes take the rest.
@@ -98,6 +125,8 @@ struct TileConfig {
   static constexpr int kPosts = kStages + 2;
 
   static_assert(kCap % kBoxTokens == 0 && kStages >= 2);
+  static_assert(kSegments == 1 ||
+                (kRole == Role::down && !kCombines && P::kK % (kSegments * Format::kStageK) == 0));
 
   struct Shared {
     uint8_t tokens[kStages][kPanels][kPanelBytes];
@@ -112,8 +141,9 @@ struct TileConfig {
 
   MOE_DEVICE static int half_of(int slab) { return P::kGated ? slab : 0; }
   MOE_DEVICE static int first_channel(const Tile& tile, int slab) {
-    return tile.weight_tile * kTileChannels + (P::kGated ? 0 : slab * kSlabRows);
+    return tile.weight_tile / kSegments * kTileChannels + (P::kGated ? 0 : slab * kSlabRows);
   }
+  MOE_DEVICE static int segment_of(const Tile& tile) { return tile.weight_tile % kSegments; }
 };
 
 // Within 16 tokens, the four of a lane lie together.

@@ -20,6 +20,7 @@ struct Epilogue {
   const int warp;
   Cursor<C::kPasses> pass;
   typename P::RowTerms terms[2][2];  // [slab][row g or g + 8]
+  int sweep, sweep_rows;             // rows that are stored, but not yet published
 
   // Called before the mainloop, which hides the loads.
   MOE_DEVICE void prefetch(const Tile& tile) {
@@ -28,6 +29,7 @@ struct Epilogue {
       const int channel = C::first_channel(tile, i / 2) + 16 * warp + i % 2 * 8 + lane_id() / 4;
       terms[i / 2][i % 2] =
           P::row_terms(args.weights, tile.expert, C::half_of(i / 2), min(channel, P::kChannels - 1));
+      if (C::segment_of(tile) > 0) terms[i / 2][i % 2].bias = {};
     }
   }
 
@@ -46,15 +48,16 @@ struct Epilogue {
   }
 
   // Tells down that this consumer's part of the tile can be read.
-  MOE_DEVICE void announce(const Tile& tile) const {
-    if (C::kRole != Role::up || !args.rows_done) return;
-    sync_consumer();
-    if (!leads()) return;
-    if constexpr (!C::kQuantizeOutput)
-      asm volatile("cp.async.bulk.wait_group 0; fence.proxy.async.global;" ::: "memory");
-    asm volatile("red.release.gpu.global.add.s32 [%0], %1;" ::"l"(args.rows_done + tile.expert),
-                 "r"(tile.rows)
-                 : "memory");
+  MOE_DEVICE void announce(const Tile& tile) {
+    if (C::kRole == Role::up && args.rows_done) publish(args.rows_done + tile.expert, tile.rows);
+    if constexpr (C::kCombines) sweep = tile.sweep, sweep_rows += tile.rows;
+  }
+
+  // Tells the combiners, but only on leaving a sweep, since that takes a round trip to L2.
+  MOE_DEVICE void turn_to(const Tile& next) {
+    if (!C::kCombines || !sweep_rows || next.sweep == sweep) return;
+    publish(args.sweeps_done + sweep, sweep_rows);
+    sweep_rows = 0;
   }
 
   MOE_DEVICE void finish() {
@@ -74,7 +77,17 @@ struct Epilogue {
   MOE_DEVICE int consumer() const { return warp / 4; }
   MOE_DEVICE bool leads() const { return warp % 4 == 0 && lane_id() == 0; }
   MOE_DEVICE void sync_consumer() const { cutlass::arch::NamedBarrier::sync(128, consumer()); }
-  MOE_DEVICE void sync_both_consumers() const { cutlass::arch::NamedBarrier::sync(256, 2); }
+  MOE_DEVICE void sync_both_consumers() const {
+    cutlass::arch::NamedBarrier::sync(256, C::kBothConsumersBarrier);
+  }
+
+  MOE_DEVICE void publish(int* counter, int rows) const {
+    sync_consumer();
+    if (!leads()) return;
+    if constexpr (!C::kQuantizeOutput)
+      asm volatile("cp.async.bulk.wait_group 0; fence.proxy.async.global;" ::: "memory");
+    asm volatile("red.release.gpu.global.add.s32 [%0], %1;" ::"l"(counter), "r"(rows) : "memory");
+  }
 
   // A box is 32 tokens by an atom's 64 channels, in TMA's 128-byte swizzle.
   MOE_DEVICE uint4& staged(int consumer, int atom, int token, int chunk) const {
@@ -106,7 +119,7 @@ struct Epilogue {
     cute::tma_store_fence();
     if (leads()) cute::tma_store_wait<C::kPasses - 2>();  // frees the next pass's boxes
     sync_consumer();
-    const int rows = tile.rows - first, first_row = tile.first_row + first;
+    const int rows = tile.rows - first, first_row = C::segment_of(tile) * args.rows + tile.first_row + first;
 #pragma unroll
     for (int atom = 0; atom < C::kOutputAtoms; ++atom) {
       const int channel = C::first_channel(tile, atom) + consumer() * C::kAtomRows;

@@ -1,12 +1,13 @@
 // The grouped GEMM for many tokens: persistent, warp-specialised, with the weights as wgmma's M operand.
 //
 // Tokens lie along N, which comes in steps of 8, so an expert costs what its tokens cost and is never
-// padded to a tile. K is never split: a token's bits do not depend on the batch.
+// padded to a tile. A token's bits depend on the segments of K, but on neither the cap nor the batch.
 #pragma once
 
 #include <cutlass/arch/reg_reconfig.h>
 
 #include "../launch.cuh"
+#include "combiner.cuh"
 #include "epilogue.cuh"
 #include "mainloop.cuh"
 #include "producer.cuh"
@@ -20,7 +21,10 @@ MOE_DEVICE void consume(const TileArgs& args, typename C::Shared& shared, int wa
   Epilogue<C> epilogue{args, shared, warp};
 
   Tile tile;
-  while ((tile = reader.next(shared)).expert >= 0) {
+  while (true) {
+    tile = reader.next(shared);
+    epilogue.turn_to(tile);
+    if (tile.expert < 0) break;
     epilogue.prefetch(tile);
     mainloop.run(__shfl_sync(kAllLanes, tile.rows, 0), [&](const auto& sums) { epilogue.store(tile, sums); });
     epilogue.announce(tile);
@@ -49,6 +53,9 @@ __global__ __launch_bounds__(C::kThreads, 1) void tile_kernel(const __grid_const
   cutlass::arch::fence_view_async_shared();
   __syncthreads();
 
+  if (C::kRole == Role::up && args.guess_first_tile && warp == 1 && cute::elect_one_sync())
+    Producer<C>{args, shared}.prefetch_guess();
+
   // Up releases down only now, so down finds the plan complete and need not wait to load weights.
   if constexpr (C::kRole != Role::down) wait_for_predecessor();
   release_successor();
@@ -63,9 +70,12 @@ __global__ __launch_bounds__(C::kThreads, 1) void tile_kernel(const __grid_const
     else if (warp == 1)
       producer.stream_tokens();
     asm volatile("cp.async.wait_all;" ::: "memory");
-  } else {
+  } else if (!C::kCombines || warp < 4 + C::kConsumerWarps) {
     cutlass::arch::warpgroup_reg_alloc<C::kConsumerRegisters>();
     consume<C>(args, shared, warp - 4);
+  } else if constexpr (C::kCombines) {
+    cutlass::arch::warpgroup_reg_dealloc<C::kCombinerRegisters>();
+    combine_sweeps<C>(args, warp % 4);
   }
 }
 
@@ -79,11 +89,16 @@ struct TileGemm {
   static void run(TileArgs args, const Device& device) {
     args.weight_map = weight_map(args.weights.data);
     if constexpr (!C::kGather) args.token_map = row_map(args.tokens, C::kTokenRowBytes, args.rows);
-    if constexpr (!C::kQuantizeOutput) args.output_map = row_map(args.output, 2 * P::kChannels, args.rows);
+    if constexpr (!C::kQuantizeOutput)
+      args.output_map = row_map(args.output, 2 * P::kChannels, C::kSegments * args.rows);
     launch(tile_kernel<C>, {device.sms, C::kThreads, sizeof(typename C::Shared)}, device, args);
   }
 
  private:
+  // A load brings the next stage's part of its lines into L2 too, except where y would evict it first.
+  static constexpr auto kPromotion =
+      C::kCombines ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B : CU_TENSOR_MAP_L2_PROMOTION_L2_256B;
+
   static CUtensorMap weight_map(const uint8_t* data) {
     if constexpr (P::kTransposed) {
       return tensor_map<4>(data, {2 * P::kChannels, P::kK, P::kHalves, P::kExperts},
@@ -94,7 +109,7 @@ struct TileGemm {
           Format::kRowsPerLine > 1 ? P::kLineStride : P::kK * Format::kStageLineBytes / Format::kStageK;
       return tensor_map<4>(data, {kLineBytes, P::kLines, P::kHalves, P::kExperts},
                            {P::kStepToNextLine, P::kStepToUpHalf, P::kExpertStride},
-                           {Format::kStageLineBytes, C::kSlabRows / Format::kRowsPerLine, 1, 1});
+                           {Format::kStageLineBytes, C::kSlabRows / Format::kRowsPerLine, 1, 1}, kPromotion);
     }
   }
 

@@ -36,9 +36,9 @@ struct Mainloop {
 
     // The tile's last stage is still held.
     const int last = (stage.index ? stage.index : C::kStages) - 1;
-    if constexpr (C::kFinalTokenScales) {
-      for_each_sum<kWidth>(last, [&](int i, float scale) { sums[0][i] *= scale, sums[1][i] *= scale; });
-    }
+    const auto multiply = [&](int i, float scale) { sums[0][i] *= scale, sums[1][i] *= scale; };
+    if constexpr (C::kFinalTokenScales) for_each_sum<kWidth>(shared.scales[last].tokens, multiply);
+    if constexpr (C::kRowWeights) for_each_sum<kWidth>(shared.scales[last].row_weights, multiply);
     release(last);
     finish(sums);
   }
@@ -94,8 +94,8 @@ struct Mainloop {
 
   // Calls `visit(i, scale of sum i's token)`.
   template <int kWidth, class Visit>
-  MOE_DEVICE void for_each_sum(int index, Visit visit) const {
-    const float4* scales = reinterpret_cast<const float4*>(shared.scales[index].tokens) + lane_id() % 4;
+  MOE_DEVICE static void for_each_sum(const float* token_scales, Visit visit) {
+    const float4* scales = reinterpret_cast<const float4*>(token_scales) + lane_id() % 4;
 #pragma unroll
     for (int i = 0; i < kWidth / 2; i += 8) {
       const float4 four = scales[i / 2];
@@ -176,6 +176,8 @@ struct Mainloop {
                                              word(eight, i / 2 * 2 + 1), sums[i % 2] + first / 2);
         }
       }
+      // No wgmma has waited for these reads, and the arrive alone would let TMA overtake them.
+      cutlass::arch::fence_view_async_shared();
       release(stage.index, block < C::kBlocks - 1);
     }
   }
@@ -211,7 +213,7 @@ struct Mainloop {
           sums[slab][i] = fmaf(partial[i], scale * token_scale, sums[slab][i]);
         };
         if constexpr (C::kStageTokenScales) {
-          for_each_sum<kWidth>(stage.index, add);
+          for_each_sum<kWidth>(shared.scales[stage.index].tokens, add);
         } else {
 #pragma unroll
           for (int i = 0; i < kWidth / 2; ++i) add(i, 1.0f);

@@ -22,48 +22,71 @@ struct Producer {
   Cursor<C::kStages> stage;
 
   MOE_DEVICE void load_weights() {
-    Scheduler<P::kExperts, C::kWeightTiles, C::kCap> scheduler(args.ends, args.rows);
+    // Combiners wait for other CTAs' tiles, so none may be kept for a CTA that has yet to start.
+    int number = blockIdx.x;
+    if (C::kCombines && lane_id() == 0) number = atomicAdd(args.tiles_taken, 1);
+    constexpr int kWeightTiles = C::kWeightTiles * C::kSegments;
+    Scheduler<P::kExperts, kWeightTiles, C::kCap> scheduler(args.ends, args.rows,
+                                                            C::kCombines ? args.sweep_width : kWeightTiles);
     Cursor<C::kPosts> post;
-    for (int number = blockIdx.x;; post.advance()) {
-      const Tile tile = scheduler.find(number);
+    for (;; post.advance()) {
+      const Tile tile = scheduler.find(__shfl_sync(kAllLanes, number, 0));
       if (lane_id() == 0) {
         shared.posts[post.index] = tile;
         shared.posted[post.index].arrive();
       }
       if (tile.expert < 0) return;
 
-      const uint64_t policy = args.weights_read_once ? kEvictFirst : kEvictNormal;
+      const uint64_t policy = args.weights_read_once || C::kCombines ? kEvictFirst : kEvictNormal;
 #pragma unroll 1
       for (int block = 0; block < C::kBlocks; ++block, stage.advance()) {
         // Late, so that the CTA nearest its end gets the next tile, but early enough to hide the round trip.
         if (block == max(C::kBlocks - 2, 0) && args.tiles_taken && lane_id() == 0)
           number = atomicAdd(args.tiles_taken, 1);
         wait_until_empty();
+        limit_stages_in_flight();
         if (cute::elect_one_sync()) {
           shared.full[stage.index].arrive_and_expect_tx(2 * C::kSlabBytes);
-          copy_slab(tile, 0, block, policy), copy_slab(tile, 1, block, policy);
+          for_each_box(tile, first_block(tile) + block, [&](int offset, auto... place) {
+            cute::SM90_TMA_LOAD_4D::copy(&args.weight_map, full_barrier(), policy,
+                                         shared.weights[stage.index][0] + offset, place...);
+          });
         }
-        if constexpr (P::kBlockScales) copy_weight_scales(tile, block);
+        if constexpr (P::kBlockScales) copy_weight_scales(tile, first_block(tile) + block);
       }
-      number = __shfl_sync(kAllLanes, number, 0) + gridDim.x;
+      if constexpr (!C::kCombines) number += gridDim.x;
     }
+  }
+
+  // DRAM would idle while the plan is made. If many experts have tokens, some CTA may soon want the tile
+  // that this one would have if all had. More than its first stage would hold up the plan.
+  MOE_DEVICE void prefetch_guess() const {
+    const Tile tile{static_cast<int>(blockIdx.x / C::kWeightTiles), blockIdx.x % C::kWeightTiles};
+    if (tile.expert >= P::kExperts) return;
+    for_each_box(tile, 0, [&](int, auto... place) {
+      cute::SM90_TMA_LOAD_4D::PREFETCH::copy(&args.weight_map, place...);
+    });
   }
 
   // Up's tokens: warps take turns at groups of eight rows, with eight lanes to the 128 bytes of a row.
   MOE_DEVICE void gather_tokens(int warp) {
-    constexpr int kTurns = ceil_div(C::kCap, 24);
+    constexpr int kTurns = ceil_div(C::kCap, 24), kScales = ceil_div(C::kCap, C::kTokenThreads);
+    const int thread = 32 * warp + lane_id();
     const int row = 8 * warp + lane_id() / 8, chunk = lane_id() % 8;  // of the first turn, and 4 rows on
     const uint32_t place = cute::cast_smem_ptr_to_uint(shared.tokens) + 128 * row + 16 * (chunk ^ row % 8);
     TileReader<C> reader;
     for (Tile tile; (tile = reader.next(shared)).expert >= 0;) {
       const int turns = (tile.rows - 8 * warp + 23) / 24;
-      uint32_t offsets[kTurns][2];  // a group's surplus rows repeat the last
+      const auto token_of = [&](int row) -> uint32_t {  // surplus rows repeat the last
+        return __ldcg(args.token_of_row + tile.first_row + min(row, tile.rows - 1));
+      };
+      uint32_t offsets[kTurns][2], scaled_tokens[kScales];
 #pragma unroll
-      for (int i = 0; i < 2 * kTurns; ++i) {
-        const uint32_t token =
-            __ldcg(args.token_of_row + tile.first_row + min(row + i / 2 * 24 + i % 2 * 4, tile.rows - 1));
-        offsets[i / 2][i % 2] = token * C::kTokenRowBytes;
-      }
+      for (int i = 0; i < 2 * kTurns; ++i)
+        offsets[i / 2][i % 2] = token_of(row + i / 2 * 24 + i % 2 * 4) * C::kTokenRowBytes;
+#pragma unroll
+      for (int i = 0; i < kScales * C::kFinalTokenScales; ++i)
+        scaled_tokens[i] = token_of(thread + i * C::kTokenThreads);
 #pragma unroll 1
       for (int block = 0; block < C::kBlocks; ++block, stage.advance()) {
         const int start = block * C::kPanels * 128 + 16 * chunk;
@@ -80,8 +103,14 @@ struct Producer {
                        args.tokens + start + 128 * panel, offsets[turn][lower], inside);
           }
         }
-        if (C::kFinalTokenScales && block == C::kBlocks - 1)
-          copy_token_scales(tile, args.token_scales, 32 * warp + lane_id());
+        if (block == C::kBlocks - 1) {
+          auto& staged = shared.scales[stage.index];
+#pragma unroll
+          for (int i = 0; i < kScales; ++i)
+            if (const int row = thread + i * C::kTokenThreads; C::kFinalTokenScales && row < tile.rows)
+              copy_scale(args.token_scales[scaled_tokens[i]], staged.tokens, row);
+          if constexpr (C::kRowWeights) copy_row_scales(tile, args.row_weights, staged.row_weights, thread);
+        }
         arrive_when_copied();
       }
     }
@@ -97,7 +126,7 @@ struct Producer {
       ready_expert = tile.expert;
       const int boxes = ceil_div(tile.rows, kBoxTokens);
 #pragma unroll 1
-      for (int block = 0; block < C::kBlocks; ++block, stage.advance()) {
+      for (int block = first_block(tile); block < first_block(tile) + C::kBlocks; ++block, stage.advance()) {
         wait_until_empty();
         if (cute::elect_one_sync()) {
           shared.full[stage.index].arrive_and_expect_tx(boxes * C::kPanels * C::kBoxBytes);
@@ -112,7 +141,8 @@ struct Producer {
           }
         }
         if constexpr (C::kStageTokenScales) {
-          copy_token_scales(tile, args.token_scales + block * args.rows, lane_id());
+          copy_row_scales(tile, args.token_scales + block * args.rows, shared.scales[stage.index].tokens,
+                          lane_id());
           arrive_when_copied();
         }
       }
@@ -121,9 +151,17 @@ struct Producer {
   }
 
  private:
+  MOE_DEVICE static int first_block(const Tile& tile) { return C::segment_of(tile) * C::kBlocks; }
   MOE_DEVICE uint64_t* full_barrier() { return reinterpret_cast<uint64_t*>(&shared.full[stage.index]); }
   MOE_DEVICE void wait_until_empty() { shared.empty[stage.index].wait(stage.phase ^ 1); }
   MOE_DEVICE void arrive_when_copied() { cutlass::arch::cpasync_barrier_arrive_noinc(full_barrier()); }
+
+  // Once DRAM is saturated, more requests only lengthen the queues in which every other load waits too.
+  MOE_DEVICE void limit_stages_in_flight() {
+    if (args.stages_in_flight <= 0 || args.stages_in_flight >= C::kStages) return;
+    const int oldest = stage.index - args.stages_in_flight;
+    shared.full[oldest < 0 ? oldest + C::kStages : oldest].wait(stage.phase ^ (oldest < 0));
+  }
 
   // Past K, tokens must be zero like the weights: stale bytes could be NaN. The sum is in the statement,
   // or the compiler would keep every row's 64-bit address in registers.
@@ -138,19 +176,21 @@ struct Producer {
         : "memory");
   }
 
-  // Tensor maps count in units of 8 bytes.
-  MOE_DEVICE void copy_slab(const Tile& tile, int slab, int block, uint64_t policy) {
-    const auto copy = [&](int offset, int inner, int outer) {
-      uint8_t* target = shared.weights[stage.index][slab] + offset;
-      cute::SM90_TMA_LOAD_4D::copy(&args.weight_map, full_barrier(), policy, target, inner, outer,
-                                   C::half_of(slab), tile.expert);
-    };
-    const int channel = C::first_channel(tile, slab);
-    if constexpr (P::kTransposed) {
-      copy(0, channel / 4, block * Format::kStageK);
-      copy(C::kSlabBytes / 2, (channel + C::kAtomRows) / 4, block * Format::kStageK);
-    } else {
-      copy(0, block * (Format::kStageLineBytes / 8), channel / Format::kRowsPerLine);
+  // Calls `visit(offset in the stage, coordinates in the weights' map...)`, which counts in units of 8 bytes.
+  template <class Visit>
+  MOE_DEVICE static void for_each_box(const Tile& tile, int block, Visit visit) {
+#pragma unroll
+    for (int slab = 0; slab < 2; ++slab) {
+      const auto box = [&](int offset, int inner, int outer) {
+        visit(slab * C::kSlabBytes + offset, inner, outer, C::half_of(slab), tile.expert);
+      };
+      const int channel = C::first_channel(tile, slab);
+      if constexpr (P::kTransposed) {
+        box(0, channel / 4, block * Format::kStageK);
+        box(C::kSlabBytes / 2, (channel + C::kAtomRows) / 4, block * Format::kStageK);
+      } else {
+        box(0, block * (Format::kStageLineBytes / 8), channel / Format::kRowsPerLine);
+      }
     }
   }
 
@@ -169,22 +209,19 @@ struct Producer {
     arrive_when_copied();
   }
 
-  MOE_DEVICE void copy_token_scales(const Tile& tile, const float* scales, int thread) {
+  MOE_DEVICE static void copy_scale(const float& scale, float* staged, int row) {
+    cute::SM80_CP_ASYNC_CACHEALWAYS<float>::copy(scale, staged[token_scale_place(row)]);
+  }
+
+  MOE_DEVICE static void copy_row_scales(const Tile& tile, const float* scales, float* staged, int thread) {
 #pragma unroll 1
     for (int row = thread; row < tile.rows; row += C::kTokenThreads)
-      cute::SM80_CP_ASYNC_CACHEALWAYS<float>::copy(scales[tile.first_row + row],
-                                                   shared.scales[stage.index].tokens[token_scale_place(row)]);
+      copy_scale(scales[tile.first_row + row], staged, row);
   }
 
   // Cannot deadlock: down starts only when every CTA of up is running.
   MOE_DEVICE void wait_for_expert(const Tile& tile) {
-    for (int done;; __nanosleep(100)) {
-      asm volatile("ld.acquire.gpu.global.s32 %0, [%1];"
-                   : "=r"(done)
-                   : "l"(args.rows_done + tile.expert)
-                   : "memory");
-      if (done == tile.expert_rows * args.done_per_row) break;
-    }
+    wait_for_count(args.rows_done + tile.expert, tile.expert_rows * args.done_per_row);
     asm volatile("fence.proxy.async.global;" ::: "memory");
     __syncwarp();
   }

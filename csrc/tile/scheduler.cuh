@@ -6,67 +6,114 @@
 namespace moe {
 
 struct alignas(16) Tile {
-  int expert;       // -1: there are no more, and first_row is where the last expert ends
-  int weight_tile;  // which rows of the weights
-  int first_row;    // which tokens, as rows in expert order
+  int expert;            // -1: there are no more, and first_row is where the last expert ends
+  uint32_t weight_tile;  // which rows of the weights
+  int first_row;         // which tokens, as rows in expert order
   int rows;
   int expert_rows;
+  int sweep;
 };
 
-// A warp walks the experts 32 at a time, a lane each, so tile numbers must not decrease.
+// An expert's rows are split evenly into parts of at most kCap. A sweep goes over the parts of all experts,
+// for `width` of the weight tiles. Tiles that share weights are adjacent, in bands of parts whose tokens stay
+// in L2.
 //
-// An expert's rows are split evenly into parts of at most kCap. Tiles that share weights are adjacent,
-// in bands of parts whose tokens stay in L2.
+// One warp does the work. Each lane sums up a run of experts; all lanes then search the run that has a tile.
 template <int kExperts, int kWeightTiles, int kCap>
 class Scheduler {
-  static constexpr int kBand = 16, kGrain = 16;
+  static constexpr int kBand = 16, kGrain = 16, kRun = ceil_div(kExperts, 32), kLanes = kRun < 32 ? kRun : 32;
+  static constexpr bool kInRegisters = kRun <= 12;
 
  public:
   // Ends that decrease or pass `rows` are clamped, so any offsets are safe.
-  MOE_DEVICE Scheduler(const int* ends, int rows) : ends_(ends), rows_(rows), next_end_(load_end(0)) {}
-
-  MOE_DEVICE Tile find(uint32_t number) {
-    const int column = number / kWeightTiles;  // a column is all the tiles of one part
-    while (column >= from_lane(31, columns_end_)) {
-      if (first_expert_ + 32 >= kExperts) return {-1, 0, from_lane(31, end_)};
-      advance();
+  MOE_DEVICE Scheduler(const int* ends, int rows, int width) : ends_(ends), rows_(rows), width_(width) {
+    int end = 0, parts = 0;
+#pragma unroll 16
+    for (int j = 0; j < kRun; ++j) {
+      const int its_end = load_end(lane_id(), j);
+      if constexpr (kInRegisters) held_[j] = its_end;
+      end = max(end, its_end);
     }
-    const int owner = __ffs(__ballot_sync(kAllLanes, column < columns_end_)) - 1;
-    const uint32_t rows = from_lane(owner, count_), columns = ceil_div(rows, kCap);
-    const uint32_t local = number - (from_lane(owner, columns_end_) - columns) * kWeightTiles;
-    const uint32_t band = local / (kBand * kWeightTiles), in_band = local % (kBand * kWeightTiles);
-    const uint32_t band_columns = min(kBand, columns - band * kBand);
+    first_row_ = end = from_below(warp_prefix_max(end), 0);
+#pragma unroll 16
+    for (int j = 0; j < kRun; ++j) {
+      const int its_end = max(kInRegisters ? held_[j] : load_end(lane_id(), j), end);
+      parts += parts_of(its_end - end), end = its_end;
+    }
+    first_part_ = warp_prefix_sum(parts) - parts;
+    parts_ = from_lane(31, first_part_ + parts), last_end_ = from_lane(31, end);
+  }
 
-    const uint32_t part = band * kBand + in_band % band_columns;
-    const uint32_t grains = ceil_div(rows, kGrain), each = grains / columns, extra = grains % columns;
+  MOE_DEVICE Tile find(uint32_t number) const {
+    if (number >= parts_ * kWeightTiles) return {-1, 0, last_end_, 0, 0, -1};
+    const uint32_t sweep = width_ == kWeightTiles ? 0 : number / (parts_ * width_);
+    const uint32_t width = min(width_, kWeightTiles - sweep * width_);
+    number -= sweep * parts_ * width_;
+    const Expert expert = expert_with(number / width);
+    number -= expert.first_part * width;
+
+    Tile tile{expert.id,   sweep * width_ + number, expert.first_row, expert.rows,
+              expert.rows, static_cast<int>(sweep)};
+    if (expert.rows <= kCap) return tile;
+
+    const uint32_t parts = parts_of(expert.rows), band = number / (kBand * width),
+                   in_band = number % (kBand * width);
+    const uint32_t band_parts = min(kBand, parts - band * kBand), part = band * kBand + in_band % band_parts;
+    const uint32_t grains = ceil_div(expert.rows, kGrain), each = grains / parts, extra = grains % parts;
     const auto start_of = [&](uint32_t part) -> int {
-      return min((part * each + min(part, extra)) * kGrain, rows);
+      return min((part * each + min(part, extra)) * kGrain, expert.rows);
     };
-    return {first_expert_ + owner, static_cast<int>(in_band / band_columns),
-            from_lane(owner, end_ - count_) + start_of(part), start_of(part + 1) - start_of(part),
-            static_cast<int>(rows)};
+    tile.weight_tile = sweep * width_ + in_band / band_parts;
+    tile.first_row += start_of(part), tile.rows = start_of(part + 1) - start_of(part);
+    return tile;
   }
 
  private:
-  MOE_DEVICE static int from_lane(int lane, int value) { return __shfl_sync(kAllLanes, value, lane); }
+  struct Expert {
+    int id, first_part, first_row, rows;
+  };
 
-  MOE_DEVICE int load_end(int first_expert) const {
-    return first_expert + lane_id() < kExperts ? __ldcg(ends_ + first_expert + lane_id()) : 0;
+  MOE_DEVICE static int from_lane(int lane, int value) { return __shfl_sync(kAllLanes, value, lane); }
+  MOE_DEVICE static int from_below(int value, int for_first_lane) {
+    const int below = __shfl_up_sync(kAllLanes, value, 1);
+    return lane_id() ? below : for_first_lane;
+  }
+  MOE_DEVICE static int parts_of(uint32_t rows) { return (rows + kCap - 1) / kCap; }
+
+  MOE_DEVICE int load_end(int run, int j) const {
+    return j < kRun && run * kRun + j < kExperts ? min(__ldcg(ends_ + run * kRun + j), rows_) : 0;
   }
 
-  MOE_DEVICE void advance() {
-    const int start = from_lane(31, end_);
-    end_ = warp_scan(min(max(next_end_, start), rows_), [](int a, int b) { return max(a, b); });
-    first_expert_ += 32;
-    next_end_ = load_end(first_expert_ + 32);
-    const int below = __shfl_up_sync(kAllLanes, end_, 1);
-    count_ = end_ - (lane_id() ? below : start);
-    columns_end_ = from_lane(31, columns_end_) + warp_prefix_sum(ceil_div(count_, kCap));
+  // Lane j gets that of the run's expert `first + j`.
+  MOE_DEVICE int spread_ends(int run, int first) const {
+    if constexpr (!kInRegisters) return load_end(run, first + lane_id());
+    int end = 0;
+#pragma unroll
+    for (int j = 0; j < sizeof(held_) / 4; ++j)
+      if (const int theirs = from_lane(run, held_[j]); lane_id() == j) end = theirs;
+    return end;
+  }
+
+  MOE_DEVICE Expert expert_with(int part) const {
+    const int run = 31 - __clz(__ballot_sync(kAllLanes, first_part_ <= part));
+    int row = from_lane(run, first_row_), parts_before = from_lane(run, first_part_);
+    for (int first = 0;; first += 32) {
+      const int end = warp_prefix_max<kLanes>(max(spread_ends(run, first), row)),
+                start = from_below(end, row);
+      const int parts = parts_of(end - start), parts_end = parts_before + warp_prefix_sum<kLanes>(parts);
+      if (const int lane = __ffs(__ballot_sync(kAllLanes, part < parts_end)) - 1; kRun <= 32 || lane >= 0)
+        return {run * kRun + first + lane, from_lane(lane, parts_end - parts), from_lane(lane, start),
+                from_lane(lane, end - start)};
+      row = from_lane(31, end), parts_before = from_lane(31, parts_end);
+    }
   }
 
   const int* ends_;
-  int rows_, next_end_;
-  int first_expert_ = -32, end_ = 0, count_ = 0, columns_end_ = 0;
+  const int rows_;
+  const uint32_t width_;
+  int held_[kInRegisters ? kRun : 1];  // the ends of this lane's run
+  int first_row_, first_part_;         // of this lane's run
+  int last_end_, parts_;               // of all experts
 };
 
 }  // namespace moe

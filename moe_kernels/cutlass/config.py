@@ -14,6 +14,10 @@ _SMS = 132  # what strips are cut for; a smaller chip only takes more rounds
 _STRIP_WARPS = 16
 _STRIP_SHARED_BYTES = 128 * 1024  # L1 has the rest, and holds the loads in flight
 _TILE_ROWS = 256
+_COMBINED_ROWS, _COMBINED_Y_BYTES = (
+    80,
+    16e6,
+)  # down combines at most so many of an expert, and at least this y
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,11 @@ class Tiling:
     """A tile kernel: 256 weight rows by at most `cap` tokens."""
 
     cap: int
+    combines: bool = False  # down sums each token's rows itself, while they are in L2
+    segments: int = 1  # parts that down's K is cut into, for different tiles
+
+
+_COMBINING, _SEGMENTED = Tiling(64, combines=True), Tiling(128, segments=2)
 
 
 @dataclass(frozen=True)
@@ -43,17 +52,28 @@ class Kernels:
 
 @dataclass(frozen=True)
 class Schedule:
-    """The kernels of one call. The switches are for tiles; neither they nor the caps change a bit."""
+    """The kernels of one call. The rest is for tiles, of whose settings only `segments` changes a bit."""
 
     up: Tiling | Strips
     down: Tiling | Strips
     overlap: bool = False  # down starts on the experts that up has finished
+    guess_first_tile: bool = False  # up prefetches weights while the plan is made
     weights_read_once: bool = False  # they are the first to leave L2
     discard_scratch: bool = False  # the combine drops it from L2 unwritten
+    up_stages_in_flight: int = 0  # 0: no limit
+    down_stages_in_flight: int = 0
+    sweep_width: int = 0  # the weight tiles that a down which combines takes of each expert in turn
+
+    def settings(self) -> dict[str, int]:
+        return {name: value for name, value in vars(self).items() if name not in ("up", "down")}
 
     def __str__(self) -> str:
-        switches = [name.replace("_", " ") for name, value in vars(self).items() if value is True]
-        return ", ".join([f"up {self.up}", f"down {self.down}", *switches])
+        settings = [
+            name.replace("_", " ") + ("" if value is True else f" {value}")
+            for name, value in self.settings().items()
+            if value
+        ]
+        return ", ".join([f"up {self.up}", f"down {self.down}", *settings])
 
 
 def _ceil_div(a: int, b: int) -> int:
@@ -79,7 +99,21 @@ def tilings(weights: WeightSpec, fp8: bool) -> tuple[Tiling, ...]:
     return Tiling(128), Tiling(192)
 
 
+def _special_down_tilings(problem: LayerProblem) -> tuple[Tiling, ...]:
+    w2, fp8 = problem.w2, multiplies_in_fp8(problem)
+    # With a short K, y is large beside the weights. Decoding has no issue slots to spare.
+    large_y = 2 * _COMBINED_ROWS * w2.experts * w2.n >= _COMBINED_Y_BYTES
+    if w2.k <= 1024 and large_y and problem.top_k <= 16 and not _is_decoded(w2, fp8):
+        return (_COMBINING,)
+    # With a long K there are few tiles. A second y fits the scratch that h leaves unused in fp8.
+    has_room = fp8 and 2 * w2.n + w2.k // 16 <= w2.k and problem.top_k <= 8
+    if w2.k >= 4096 and w2.k % 256 == 0 and has_room and not problem.batch_invariant:
+        return (_SEGMENTED,)
+    return ()
+
+
 def choose_tiling(choices: tuple[Tiling, ...], rows_per_expert: float) -> Tiling:
+    choices = tuple(tiling for tiling in choices if tiling == Tiling(tiling.cap))
     least_rows = {64: 0, 128: 40, 192: 384}
     return next(
         (tiling for tiling in reversed(choices) if rows_per_expert >= least_rows[tiling.cap]), choices[0]
@@ -107,18 +141,24 @@ def _strips_can_read(weights: WeightSpec) -> bool:
 def _strips(weights: WeightSpec, top_k: int, down: bool) -> Strips:
     """K is cut so that one token takes the fewest rounds of loads."""
     batch, count = 8 if weights.format == "dense" else 4, weights.n // 16
-    batches = _ceil_div(weights.k, batch * _unit_k(weights))
     items = _ceil_div(count, _SMS) * top_k if down else _ceil_div(count * top_k, _SMS)
 
-    def rounds(segments: int) -> float:
-        return _ceil_div(items * segments, _STRIP_WARPS) * (_ceil_div(batches, segments) + 0.1)
+    def batches(batch: int) -> int:
+        return _ceil_div(weights.k, batch * _unit_k(weights))
 
-    return Strips(batch, min(range(1, min(batches, _STRIP_WARPS) + 1), key=rounds))
+    # Down can make one round before up has ended, so a little more is worth fitting into it.
+    if down and weights.format == "fp8" and items * batches(6) <= _STRIP_WARPS < items * batches(batch):
+        batch = 6
+
+    def rounds(segments: int) -> float:
+        return _ceil_div(items * segments, _STRIP_WARPS) * (_ceil_div(batches(batch), segments) + 0.1)
+
+    return Strips(batch, min(range(1, min(batches(batch), _STRIP_WARPS) + 1), key=rounds))
 
 
 def layer_kernels(problem: LayerProblem) -> Kernels:
     w13, w2, fp8 = problem.w13, problem.w2, multiplies_in_fp8(problem)
-    up, down = tilings(w13, fp8), tilings(w2, fp8)
+    up, down = tilings(w13, fp8), tilings(w2, fp8) + _special_down_tilings(problem)
     # Strips sum in another order than tiles do.
     if problem.batch_invariant or not (_strips_can_read(w13) and _strips_can_read(w2)):
         return Kernels(up, down)
@@ -149,17 +189,52 @@ def schedule(
     """`global_experts` counts those of other ranks too, if there are any."""
     if strips_serve(problem, kernels, tokens, sms):
         return Schedule(kernels.up_strips[0], kernels.down_strips[0])
-    experts = problem.w2.experts
-    rows = tokens * problem.top_k / max(experts, global_experts)  # of an average expert
+    w13, w2 = problem.w13, problem.w2
+    rows = tokens * problem.top_k / max(w2.experts, global_experts)  # of an average expert
+    decoded = _is_decoded(w13, multiplies_in_fp8(problem))
     up, down = choose_tiling(kernels.up_tilings, rows), choose_tiling(kernels.down_tilings, rows)
-    waves = experts * max(min(rows, 1), rows / up.cap) * _ceil_div(problem.w13.n, _TILE_ROWS) / sms
-    y_bytes = 2 * rows * experts * problem.w2.n
+
+    def waves(weights: WeightSpec, tiling: Tiling) -> float:
+        return weights.experts * max(min(rows, 1), rows / tiling.cap) * _ceil_div(weights.n, _TILE_ROWS) / sms
+
+    # Of y, for each weight tile and in all.
+    column_bytes, y_bytes = (2 * rows * w2.experts * width for width in (_TILE_ROWS, w2.n))
+    # Wider experts read their weights twice, which only the shortest K makes up for.
+    shortest_k = w2.k * w2.dtype.itemsize <= 256
+    few_rows = rows <= _COMBINED_ROWS if shortest_k else reads_weights_once(rows)
+    combines = (
+        _COMBINING in kernels.down_tilings
+        and few_rows
+        and y_bytes >= _COMBINED_Y_BYTES
+        and column_bytes <= 10e6  # stays in L2
+        and global_experts <= w2.experts  # or its few warps would go through mostly empty tokens
+    )
+    if combines:
+        down = _COMBINING
+    elif _SEGMENTED in kernels.down_tilings and rows > 64 and waves(w2, down) <= 5:
+        down = _SEGMENTED
+
+    # A limit costs time where a few long tiles are the last to run.
+    up_in_flight = down_in_flight = 0
+    if decoded:
+        up_in_flight = 3 if w13.k <= 2048 and rows < 32 else 0
+    elif rows <= 128:
+        up_in_flight = 2 if 24 <= rows <= 80 and w13.experts >= 32 else 0
+        down_in_flight = (
+            1 if combines and column_bytes > (3.5e6 if shortest_k else 6e6) else 2 if w2.k <= 1024 else 0
+        )
     return Schedule(
         up,
         down,
         # It fills up's last wave, and stalls each of up's tiles a little, most where they decode.
-        overlap=waves <= (7 if _is_decoded(problem.w13, multiplies_in_fp8(problem)) else 32),
-        weights_read_once=reads_weights_once(rows),
+        overlap=waves(w13, up) <= (7 if decoded else 32),
+        # Enough experts have tokens, and the first wave covers several.
+        guess_first_tile=0.25 <= rows <= 128 and w13.n <= 32 * _TILE_ROWS,
+        # A few second reads cost less than evicting a y that would have stayed in L2.
+        weights_read_once=reads_weights_once(rows) or (rows <= 80 and (combines or y_bytes <= 40e6)),
         # Less is not worth the 0.7 us that it takes, and more has mostly left L2.
-        discard_scratch=3e6 <= y_bytes <= 64e6,
+        discard_scratch=combines or 3e6 <= y_bytes <= 64e6,
+        up_stages_in_flight=up_in_flight,
+        down_stages_in_flight=down_in_flight,
+        sweep_width=max(1, round(2.5e6 / column_bytes)) if combines else 0,
     )

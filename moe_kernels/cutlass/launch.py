@@ -5,6 +5,7 @@ import struct
 from typing import NamedTuple
 
 import torch
+from torch import _C
 
 from ..backend import LayerCall, LayerProblem, MatmulProblem
 from ..weights import ExpertWeights
@@ -13,13 +14,15 @@ from . import config, source
 from .library import Library
 
 _FLOAT_TYPES = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2}
-_LAYER_ARGS, _MATMUL_ARGS = struct.Struct("29Q"), struct.Struct("12Q")
+
+# The parts of `LayerArgs` and `MatmulArgs`.
+_pack_call, _pack_weights, _pack_matmul = (struct.Struct(f"{words}P").pack for words in (15, 4, 6))
 
 
-def _weights(weights: ExpertWeights) -> tuple[int, int, int, int]:
+def _weights(weights: ExpertWeights) -> bytes:
     scale = weights.global_scale if weights.scale is None else weights.scale
     bias, input_scale = weights.bias, weights.input_scale
-    return (
+    return _pack_weights(
         weights.data.data_ptr(),
         0 if scale is None else scale.data_ptr(),
         0 if bias is None else bias.data_ptr(),
@@ -27,8 +30,8 @@ def _weights(weights: ExpertWeights) -> tuple[int, int, int, int]:
     )
 
 
-def _stream(device: torch.device) -> int:
-    return torch._C._cuda_getCurrentRawStream(device.index)  # a tenth of the cost of current_stream()
+def _words(*values: int) -> bytes:
+    return struct.pack(f"{len(values)}q", *values)
 
 
 def _sms(device: torch.device) -> int:
@@ -39,7 +42,7 @@ class _Plan(NamedTuple):
     tokens: int
     map_size: int
     scratch_bytes: int
-    schedule: tuple[int, ...]  # as `LayerArgs` ends with it
+    schedule: bytes  # as `LayerArgs` ends with it
 
 
 class LayerPacker:
@@ -58,33 +61,28 @@ class LayerPacker:
 
     def plan(self, call: LayerCall) -> _Plan:
         key = tokens, map_size = call.x.shape[0], 0 if call.expert_map is None else call.expert_map.shape[0]
-        if key not in self._plans:
-            schedule, kernels = self.schedule(tokens, map_size), self.kernels
-            strips = isinstance(schedule.up, config.Strips)
-            up = (kernels.up_strips if strips else kernels.up_tilings).index(schedule.up)
-            down = (kernels.down_strips if strips else kernels.down_tilings).index(schedule.down)
-            fields = strips, up, down, schedule.overlap, schedule.weights_read_once, schedule.discard_scratch
-            scratch_bytes = workspace_bytes(call.w13, call.w2, tokens, self.problem.top_k)
-            self._plans[key] = _Plan(tokens, map_size, scratch_bytes, fields)
-        return self._plans[key]
+        return self._plans.get(key) or self._new_plan(call, tokens, map_size)
+
+    def _new_plan(self, call: LayerCall, tokens: int, map_size: int) -> _Plan:
+        schedule, kernels = self.schedule(tokens, map_size), self.kernels
+        strips = isinstance(schedule.up, config.Strips)
+        up = (kernels.up_strips if strips else kernels.up_tilings).index(schedule.up)
+        down = (kernels.down_strips if strips else kernels.down_tilings).index(schedule.down)
+        scratch_bytes = workspace_bytes(call.w13, call.w2, tokens, self.problem.top_k)
+        words = _words(strips, up, down, *schedule.settings().values())
+        return self._plans.setdefault((tokens, map_size), _Plan(tokens, map_size, scratch_bytes, words))
 
     def pack(self, call: LayerCall, plan: _Plan, scratch: int, stream: int) -> bytes:
         """`scratch` is an address."""
         tokens, map_size, scratch_bytes, schedule = plan
-        logits, bias, weights, ids = call.logits, call.score_bias, call.weights, call.ids
-        if logits is not None:
-            routing = (
-                logits.data_ptr(),
-                0 if bias is None else bias.data_ptr(),
-                0,
-                0,
-                _FLOAT_TYPES[logits.dtype],
-                0,
-            )
+        logits = bias = ids = weights = id_bytes = 0
+        if (floats := call.logits) is not None:
+            logits, bias = floats.data_ptr(), 0 if call.score_bias is None else call.score_bias.data_ptr()
         else:
-            assert weights is not None and ids is not None
-            routing = 0, 0, ids.data_ptr(), weights.data_ptr(), _FLOAT_TYPES[weights.dtype], ids.itemsize
-        return _LAYER_ARGS.pack(
+            floats = call.weights
+            assert floats is not None and call.ids is not None
+            ids, weights, id_bytes = call.ids.data_ptr(), floats.data_ptr(), call.ids.itemsize
+        start = _pack_call(
             stream,
             self._sms,
             call.x.data_ptr(),
@@ -92,30 +90,34 @@ class LayerPacker:
             tokens,
             scratch,
             scratch_bytes,
-            *routing,
+            logits,
+            bias,
+            ids,
+            weights,
+            _FLOAT_TYPES[floats.dtype],
+            id_bytes,
             0 if call.expert_map is None else call.expert_map.data_ptr(),
             map_size,
-            *_weights(call.w13),
-            *_weights(call.w2),
-            *schedule,
         )
+        return start + _weights(call.w13) + _weights(call.w2) + schedule
 
 
 class Layer(LayerPacker):
+    """Takes its stream and scratch from torch's own functions, at a fraction of the public ones' cost."""
+
     def __init__(self, problem: LayerProblem, kernels: config.Kernels | None = None) -> None:
         super().__init__(problem, _sms(problem.device), kernels)
-        self._device, self._library = problem.device, Library(self.source, problem.device)
+        self._gpu, self._library = problem.device.index, Library(self.source, problem.device)
 
     def __call__(self, call: LayerCall) -> None:
-        plan, stream = self.plan(call), _stream(self._device)
+        plan, stream = self.plan(call), _C._cuda_getCurrentRawStream(self._gpu)
         if call.workspace is not None:
             return self._library.run(self.pack(call, plan, call.workspace.data_ptr(), stream))
-        # From torch's allocator, graph pools included, without the microseconds that a tensor costs.
-        scratch = torch._C._cuda_cudaCachingAllocator_raw_alloc(plan.scratch_bytes, stream)
+        scratch = _C._cuda_cudaCachingAllocator_raw_alloc(plan.scratch_bytes, stream)  # or a graph's pool
         try:
             self._library.run(self.pack(call, plan, scratch, stream))
         finally:
-            torch._C._cuda_cudaCachingAllocator_raw_delete(scratch)
+            _C._cuda_cudaCachingAllocator_raw_delete(scratch)
 
 
 class MatmulPacker:
@@ -124,33 +126,25 @@ class MatmulPacker:
         self.source, self._sms = source.matmul_source(problem, self.tilings), sms
         self._plan = functools.lru_cache(4096)(self._choose)
 
-    def _choose(self, rows: int) -> tuple[int, bool]:
+    def _choose(self, rows: int) -> bytes:
         rows_per_group = rows / self.problem.weights.experts
         tiling = config.choose_tiling(self.tilings, rows_per_group)
-        return self.tilings.index(tiling), config.reads_weights_once(rows_per_group)
+        return _words(self.tilings.index(tiling), config.reads_weights_once(rows_per_group))
 
     def pack(
         self, a: torch.Tensor, weights: ExpertWeights, ends: torch.Tensor, out: torch.Tensor, stream: int
     ) -> bytes:
         rows = a.shape[0]
-        return _MATMUL_ARGS.pack(
-            stream,
-            self._sms,
-            a.data_ptr(),
-            out.data_ptr(),
-            rows,
-            ends.data_ptr(),
-            *_weights(weights),
-            *self._plan(rows),
-        )
+        start = _pack_matmul(stream, self._sms, a.data_ptr(), out.data_ptr(), rows, ends.data_ptr())
+        return start + _weights(weights) + self._plan(rows)
 
 
 class Matmul(MatmulPacker):
     def __init__(self, problem: MatmulProblem) -> None:
         super().__init__(problem, _sms(problem.device))
-        self._device, self._library = problem.device, Library(self.source, problem.device)
+        self._gpu, self._library = problem.device.index, Library(self.source, problem.device)
 
     def __call__(
         self, a: torch.Tensor, weights: ExpertWeights, ends: torch.Tensor, out: torch.Tensor
     ) -> None:
-        self._library.run(self.pack(a, weights, ends, out, _stream(self._device)))
+        self._library.run(self.pack(a, weights, ends, out, _C._cuda_getCurrentRawStream(self._gpu)))

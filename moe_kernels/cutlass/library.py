@@ -32,8 +32,7 @@ class Library:
     def __init__(self, source: str, device: torch.device, arch: str = "90a") -> None:
         self.path = build.library_for(source, arch)
         library = open_library(self.path)
-        self._run = library.moe_run
-        self._run.argtypes = [ctypes.c_char_p]
+        self._run = library.moe_run  # bytes pass as a pointer, and sooner without argtypes
         self._run.restype = library.moe_load.restype = ctypes.c_char_p
         with made_current(device):
             if message := library.moe_load():

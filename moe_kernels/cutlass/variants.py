@@ -12,9 +12,9 @@ from .config import Kernels, Schedule, Strips, Tiling
 _LONG_K = 1 << 16  # at which only the registers limit a tile's width
 
 
-def _all_tilings(weights: WeightSpec, fp8: bool) -> tuple[Tiling, ...]:
+def _all_tilings(weights: WeightSpec, fp8: bool, default: tuple[Tiling, ...]) -> tuple[Tiling, ...]:
     legal = config.tilings(dataclasses.replace(weights, k=_LONG_K), fp8)
-    return tuple(dict.fromkeys((dataclasses.replace(legal[0], cap=64), *legal)))
+    return tuple(dict.fromkeys((Tiling(64), *legal, *default)))
 
 
 def _other_strips(default: Strips) -> tuple[Strips, ...]:
@@ -28,7 +28,8 @@ def _other_strips(default: Strips) -> tuple[Strips, ...]:
 def libraries(problem: LayerProblem) -> list[Kernels]:
     """The default one, then one with more tilings and one with more strips: either may fail alone."""
     default, fp8 = config.layer_kernels(problem), config.multiplies_in_fp8(problem)
-    up, down = _all_tilings(problem.w13, fp8), _all_tilings(problem.w2, fp8)
+    up = _all_tilings(problem.w13, fp8, default.up_tilings)
+    down = _all_tilings(problem.w2, fp8, default.down_tilings)
     found = [default, dataclasses.replace(default, up_tilings=up, down_tilings=down)]
     if default.up_strips:
         strips = _other_strips(default.up_strips[0]), _other_strips(default.down_strips[0])

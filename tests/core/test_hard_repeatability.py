@@ -6,11 +6,12 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import oracle
 import pytest
 import torch
 from targets import capture, formats
 
-from moe_kernels import Routing, dispatch, runner
+from moe_kernels import Routing, dispatch, grouped_mm, runner
 
 SOME_FORMATS = formats("dense", "fp8-block", "nvfp4")
 
@@ -45,6 +46,16 @@ def test_four_threads_starting_cold(target, monkeypatch):
     for pair, outputs in zip(inputs, results, strict=True):
         want = case.check(*pair)
         assert all(torch.equal(y, want) for y in outputs)
+
+
+def test_grouped_mm_as_a_threads_first_use_of_the_gpu(gpu_target):
+    weights, _ = oracle.random_experts("dense", device="cuda")
+    a, offs = gpu_target.randn(40, 128, dtype=torch.bfloat16), gpu_target.tensor(range(5, 45, 5), torch.int32)
+    want = grouped_mm(a, weights, offs, backend=gpu_target.backend)
+    out = torch.empty_like(want)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(grouped_mm, a, weights, offs, out=out, backend=gpu_target.backend).result()
+    assert torch.equal(out, want)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

@@ -79,6 +79,27 @@ def test_a_dropped_group_never_beats_a_negative_score(target):
 
 
 @pytest.mark.parametrize(
+    ("experts", "groups", "top_groups", "top_k", "biased"),
+    [
+        (60, 3, 2, 4, True),
+        (160, 8, 3, 6, False),
+        (256, 8, 4, 8, True),
+        (64, 32, 5, 7, True),
+        (200, 1, 1, 9, False),
+    ],
+)
+def test_many_ties_within_and_between_groups(target, experts, groups, top_groups, top_k, biased):
+    if target.interpreted and experts > 64:
+        pytest.skip("too slow in the interpreter")
+    bias = target.tensor([0.0] * experts) if biased else None
+    routing = Routing(top_k, scoring="sigmoid", groups=groups, top_groups=top_groups, bias=bias)
+    case = target.case(shape=(experts, 64, 32), routing=routing)
+    for tokens in TOKENS:
+        x, logits = case.inputs(tokens)
+        case.check(x, logits.floor().clamp(0, 3))
+
+
+@pytest.mark.parametrize(
     ("experts", "top_k"), [(1, 1), (60, 4), (160, 6), (384, 8), (512, 10), (896, 16), (8, 8), (2048, 32)]
 )
 def test_numbers_of_experts(target, experts, top_k):

@@ -1,6 +1,7 @@
 """Compiles Hopper libraries, which needs no GPU, and reads ptxas's report on them."""
 
 import dataclasses
+import itertools
 import os
 import re
 import subprocess
@@ -30,6 +31,8 @@ LAYERS = {
     ),
     "fp8-block": lambda: problems.layer("fp8-block", 256, 7168, 256, 8, routing=GROUPED),
     "fp8-channel": lambda: problems.layer("fp8-channel", 8, 2048, 1024, 2),
+    "fp8-segments": lambda: problems.layer("fp8-channel", 8, 1024, 4096, 2),
+    "bf16-combining": lambda: problems.layer("dense", 384, 1024, 512, 10),
     "fp8-one-block": lambda: problems.layer("fp8-tensor", 8, 128, 128, 2),
     "fp8-two-blocks": lambda: problems.layer("fp8-channel", 8, 256, 256, 2),
     "fp8-widened": lambda: problems.layer("fp8-block", 128, 2048, 768, 8, precision="16bit"),
@@ -63,6 +66,10 @@ def check_build(text, tmp_path, kernels):
     )
     # Where ptxas has dropped a batch of wgmmas, it leaves one without operands.
     assert "GMMA" in sass.stdout and "gdesc[URZ]" not in sass.stdout
+    # A stage that ldmatrix has read needs a fence before its release, or TMA can overwrite it too soon.
+    for kernel in re.findall(r"Function : \w*tile_kernel.*?(?=Function :|\Z)", sass.stdout, re.DOTALL):
+        steps = re.findall(r"LDSM|FENCE.VIEW.ASYNC|SYNCS.ARRIVE", kernel)
+        assert ("LDSM", "SYNCS.ARRIVE") not in itertools.pairwise(steps)
 
 
 @pytest.mark.parametrize(
@@ -72,7 +79,7 @@ def test_a_layer_builds_without_spills_or_serialised_wgmma(name, tmp_path):
     problem = LAYERS[name]()
     support.check_layer(problem)
     kernels = config.layer_kernels(problem)
-    route_place_combine = 3
+    route_place_combine = 2 + len({tiling.segments for tiling in kernels.down_tilings})
     count = route_place_combine + sum(map(len, vars(kernels).values()))
     check_build(source.layer_source(problem, kernels), tmp_path, count)
 

@@ -36,6 +36,25 @@ def test_strips_serve_a_few_tokens_unless_bits_must_not_depend_on_the_batch():
     assert all(isinstance(s.up, config.Tiling) for s in schedules(invariant)[1])
 
 
+def test_down_combines_only_while_a_sweep_of_y_stays_in_l2():
+    problem = problems.layer("fp8-block", 256, 7168, 256, 8)
+    combining = [tokens for tokens, s in zip(TOKENS, schedules(problem)[1], strict=True) if s.sweep_width]
+    assert combining == [300, 1000]
+    assert not any(schedule.sweep_width for schedule in schedules(problem, global_experts=512)[1])
+
+
+def test_k_is_cut_only_where_y_has_room_and_bits_may_depend_on_the_batch():
+    def is_cut(*layer, **options):
+        return any(
+            getattr(s.down, "cap", 0) and s.down.segments > 1
+            for s in schedules(problems.layer(*layer, **options))[1]
+        )
+
+    assert is_cut("fp8-channel", 8, 1024, 4096, 2)
+    assert not is_cut("fp8-channel", 8, 1024, 4096, 2, batch_invariant=True)
+    assert not is_cut("fp8-channel", 8, 2048, 4096, 2) and not is_cut("dense", 8, 1024, 4096, 2)
+
+
 def test_experts_of_other_ranks_take_their_share_of_the_rows():
     problem = problems.layer("nvfp4", 16, 512, 256, 8)
     kernels = config.layer_kernels(problem)

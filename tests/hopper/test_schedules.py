@@ -1,5 +1,6 @@
 """Every kernel of a layer's library, at every tile width, under every switch."""
 
+import dataclasses
 import itertools
 
 import oracle
@@ -27,6 +28,26 @@ LAYERS = {
 }
 
 
+def problem_of(case):
+    return next(iter(case.layer._runners.values())).problem
+
+
+def run(case, kernels, schedule, x, weights, ids, repeats=1):
+    """NaN wherever the repeats differ."""
+    kernel = Layer(problem_of(case), kernels)
+    kernel.schedule = lambda *_: schedule
+    call = LayerCall(x, case.layer.w13, case.layer.w2, x, weights=weights, ids=ids)
+    plan = kernel.plan(call)
+    plan = plan._replace(scratch_bytes=schedule.down.segments * plan.scratch_bytes)
+    kernel.plan, result = lambda _: plan, None
+    for _ in range(repeats):
+        out = torch.full_like(x, torch.nan)
+        scratch = torch.full((plan.scratch_bytes,), 255, dtype=torch.uint8, device=x.device)
+        kernel(dataclasses.replace(call, out=out, workspace=scratch))
+        result = out if result is None else result.where(result == out, torch.nan)
+    return result
+
+
 def test_fp8_blocks_of_32_columns():
     target, pair = Target("cutlass", "cuda"), []
     for weights in oracle.random_experts("fp8-block", device="cuda"):
@@ -51,15 +72,50 @@ def test_every_schedule_gives_the_same_right_bits(name):
 
     for tokens in (1, 2, 3, 4):  # strips
         case.check(x[:tokens], weights[:tokens], ids[:tokens])
-    for tokens in (5, 60, 200):  # narrower tiles
+    for tokens in (5, 16, 17, 128, 129):  # narrower tiles, and each way to make the plan
         assert torch.equal(case.run(x[:tokens], weights[:tokens], ids[:tokens]), wanted[:tokens])
 
-    layer = case.layer
-    problem = next(iter(layer._runners.values())).problem
-    kernels = config.layer_kernels(problem)
+    kernels = config.layer_kernels(problem_of(case))
     for up, down, on in itertools.product(kernels.up_tilings, kernels.down_tilings, (False, True)):
-        kernel, forced = Layer(problem), config.Schedule(up, down, on, on, on)
-        kernel.schedule = lambda *_, forced=forced: forced
-        out = torch.full_like(x, torch.nan)
-        kernel(LayerCall(x, layer.w13, layer.w2, out, weights=weights, ids=ids))
-        assert torch.equal(out, wanted), (up, down, on)
+        schedule = config.Schedule(up, down, on, on, on, on, on, 2 * on)
+        assert torch.equal(run(case, kernels, schedule, x, weights, ids), wanted), schedule
+
+
+@pytest.mark.parametrize(
+    ("format", "top_k", "options"),
+    [("dense", 3, {"bias": True}), ("fp8-block", 8, {}), ("fp8-channel", 1, {"bias": True})],
+)
+def test_a_down_that_combines_or_has_segments(format, top_k, options):
+    routing = Routing(top_k, weight_input=top_k == 1)
+    hidden = 1096 if format == "dense" else 1088  # rows that are not, and are, whole lines of L2
+    case = Target("cutlass", "cuda").case(format, (40, hidden, 256), routing=routing, **options)
+    up, combining, segmented = (
+        config.Tiling(128),
+        config.Tiling(64, combines=True),
+        config.Tiling(128, segments=2),
+    )
+    kernels = config.Kernels((up,), (combining, segmented))
+    for tokens in (5, 37, 1500):
+        x, logits = case.inputs(tokens)
+        weights, ids = routing(logits + 2 * oracle.randn(40, device="cuda"))
+        ids[1::5, 0], ids[2] = -1, -1
+        wanted = case.check(x, weights, ids)
+        for width, on in itertools.product((1, 2, 5), (False, True)):
+            schedule = config.Schedule(up, combining, on, on, on, on, on, on, width)
+            assert torch.equal(run(case, kernels, schedule, x, weights, ids), wanted), schedule
+        assert not run(case, kernels, schedule, x, weights, torch.full_like(ids, -1)).any()
+        in_segments = run(case, kernels, config.Schedule(up, segmented, True), x, weights, ids)
+        oracle.assert_close(in_segments, case.expected(x, weights, ids), case.allowed)
+        oracle.assert_close(in_segments, wanted.double())
+
+
+@pytest.mark.parametrize("format", ["fp8-block", "nvfp4"])
+def test_narrow_tiles_beside_busy_combiners(format):
+    """The combiners' loads delay the consumers' reads of a stage, which must end before it is refilled."""
+    case = Target("cutlass", "cuda").case(format, (128, 2048, 256), routing=Routing(8))
+    x, logits = case.inputs(1024)
+    weights, ids = case.layer.routing(logits + oracle.randn(128, device="cuda"))
+    wanted = case.check(x, weights, ids)
+    schedule = config.Schedule(config.Tiling(64), config.Tiling(64, combines=True), discard_scratch=True)
+    kernels = config.Kernels((schedule.up,), (schedule.down,))
+    assert torch.equal(run(case, kernels, schedule, x, weights, ids, repeats=500), wanted)
