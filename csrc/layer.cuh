@@ -152,7 +152,8 @@ struct Layer<Router, Up, Down, List<UpTilings...>, List<DownTilings...>, List<Up
     const size_t pairs = plan.tokens * Router::kTopK;
     const size_t h_bytes = pairs * kIntermediate * (kFp8 ? 1 : 2);
     uint8_t* h = scratch.take<uint8_t>(h_bytes);
-    float* h_scales = scratch.take<float>(kFp8 ? pairs * ceil_div(kIntermediate, kQuantGroup) : 0);
+    const int peak_stride = round_up(pairs + kExperts + 1, 2);
+    bf16* peaks = scratch.take<bf16>(kFp8 ? peak_stride * ceil_div(kIntermediate, kQuantGroup) : 0);
     auto* progress = reinterpret_cast<Progress*>(plan.progress);
     run_plan(args, plan);
 
@@ -160,18 +161,19 @@ struct Layer<Router, Up, Down, List<UpTilings...>, List<DownTilings...>, List<Up
     up.ends = plan.ends, up.rows = pairs, up.weights_read_once = args.weights_read_once;
     up.rows_done = args.overlap ? progress->rows_done : nullptr;
     up.done_per_row = 2 * ceil_div(Up::kRows, 256);  // consumers, and tiles of weights
+    up.peaks = peaks, up.peak_stride = peak_stride;
     TileArgs down = up;
 
     up.weights = args.w13, up.stages_in_flight = args.up_stages_in_flight;
     up.tiles_taken = &progress->tiles_taken[0], up.guess_first_tile = args.guess_first_tile;
     up.tokens = kFp8 ? plan.quantized : args.x, up.token_of_row = plan.token_of_row;
     up.token_scales = plan.token_scale, up.row_weights = plan.row_weight;
-    up.output = h, up.output_scales = h_scales, up.static_output_scale = args.w2.input_scale;
+    up.output = h, up.static_output_scale = args.w2.input_scale;
     TiledUp::run(args.up_variant, up, args.device);
 
     down.weights = args.w2, down.stages_in_flight = args.down_stages_in_flight;
     down.tiles_taken = &progress->tiles_taken[1];
-    down.tokens = h, down.token_scales = h_scales;
+    down.tokens = h;
     down.sweep_width = std::clamp<int64_t>(args.sweep_width, 1, kColumns),
     down.sweeps_done = progress->sweeps_done;
     CombineArgs& combine = down.combine;

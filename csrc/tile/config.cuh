@@ -30,16 +30,20 @@ struct TileArgs {
   uint8_t* output;
 
   // Up and down.
-  int* tiles_taken;           // deals tiles on demand; null deals them in turn
-  int* rows_done;             // [experts], from up to down; null makes down wait for all of up
-  int done_per_row;           // what a finished row has added to it
-  const float* token_scales;  // up: [tokens]; down: [K / 128, rows]
+  int* tiles_taken;  // deals tiles on demand; null deals them in turn
+  int* rows_done;    // [experts], from up to down; null makes down wait for all of up
+  int done_per_row;  // what a finished row has added to it
+  // With fp8 tokens, from up to down: the largest magnitude of each 128 channels of h, which 448 stands for.
+  // [channels / 128, peak_stride], at `first_peak`.
+  bf16* peaks;
+  int peak_stride;
 
   // Up.
   bool guess_first_tile;
   const int* token_of_row;
-  const float* row_weights;  // the router's, if they multiply the input
-  float* output_scales;      // [channels / 128, rows]
+  const float* token_scales;  // [tokens]
+  const float* row_weights;   // the router's, if they multiply the input
+
   const float* static_output_scale;
 
   // A down that combines.
@@ -78,9 +82,9 @@ struct TileConfig {
 
   static constexpr bool kFp8 = std::is_same_v<Operand, e4m3>;
   static constexpr bool kGather = kRole == Role::up, kQuantizeOutput = kGather && kFp8;
-  // Token scales come with every stage, or with a tile's last.
-  static constexpr bool kStageTokenScales = kRole == Role::down && kFp8;
-  static constexpr bool kFinalTokenScales = kRole == Role::up && kFp8;
+  // Peaks come with every stage, and the other scales of tokens with a tile's last.
+  static constexpr bool kStagePeaks = kRole == Role::down && kFp8;
+  static constexpr bool kTokenScales = kRole == Role::up && kFp8;
   static constexpr bool kRowWeights = [] {
     if constexpr (kRole == Role::up) return Router::kWeightInput;
     return false;
@@ -88,7 +92,7 @@ struct TileConfig {
   // The tensor cores sum only kPromoteK columns before fp32 takes over: where scales change along K, and
   // in fp8, whose truncating sums lose over 6% of a layer's result at K = 4096 if nothing cancels. One
   // unscaled block must not be promoted: that is a plain copy, which ptxas 13.0 moves past the next wgmma.
-  static constexpr bool kPromote = P::kBlockScales || kStageTokenScales || (kFp8 && kBlocks > 1);
+  static constexpr bool kPromote = P::kBlockScales || kStagePeaks || (kFp8 && kBlocks > 1);
   static constexpr int kPromoteK =
       P::kBlockScales && P::kBlockK < Format::kStageK ? P::kBlockK : Format::kStageK;
   static constexpr int kPromotions = Format::kStageK / kPromoteK;
@@ -110,8 +114,9 @@ struct TileConfig {
 
   struct alignas(16) StageScales {
     float weights[P::kBlockScales ? kPromotions : 1][P::kBlockScales ? 16 : 4];  // one for each 16 rows
-    float tokens[kStageTokenScales || kFinalTokenScales ? kCap : 4];             // see token_scale_place
-    float row_weights[kRowWeights ? kCap : 4];                                   // likewise
+    uint32_t peaks[kStagePeaks ? kCap / 2 : 4];  // two tokens each; see peak_pair_place
+    float tokens[kTokenScales ? kCap : 4];       // see token_scale_place
+    float row_weights[kRowWeights ? kCap : 4];   // likewise
   };
 
   // Stages take what two passes of the epilogue leave, and more passes take the rest.
@@ -148,6 +153,12 @@ struct TileConfig {
 
 // Within 16 tokens, the four of a lane lie together.
 MOE_DEVICE int token_scale_place(int token) { return token & ~14 | (token & 6) << 1 | (token & 8) >> 2; }
+
+// Within 16 pairs of tokens, the four of a lane lie together.
+MOE_DEVICE int peak_pair_place(int pair) { return pair & ~15 | (pair & 3) << 2 | (pair & 12) >> 2; }
+
+// Experts are padded so that every tile starts on a whole pair.
+MOE_DEVICE int first_peak(const Tile& tile) { return (tile.first_row + tile.expert + 1) & ~1; }
 
 // A position in a ring of barriers.
 template <int kSize>

@@ -24,11 +24,13 @@ struct Epilogue {
 
   // Called before the mainloop, which hides the loads.
   MOE_DEVICE void prefetch(const Tile& tile) {
+    const float peak_unit = C::kStagePeaks ? fp8_scale(1.0f, args.weights.input_scale) : 1.0f;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int channel = C::first_channel(tile, i / 2) + 16 * warp + i % 2 * 8 + lane_id() / 4;
       terms[i / 2][i % 2] =
           P::row_terms(args.weights, tile.expert, C::half_of(i / 2), min(channel, P::kChannels - 1));
+      if constexpr (C::kStagePeaks) terms[i / 2][i % 2].scale *= peak_unit;
       if (C::segment_of(tile) > 0) terms[i / 2][i % 2].bias = {};
     }
   }
@@ -157,7 +159,9 @@ struct Epilogue {
       const uint2 rounded[] = {to_fp8<bf16>(low, inverse), to_fp8<bf16>(high, inverse)};
       *reinterpret_cast<uint4*>(args.output + int64_t{row} * P::kChannels + channel) =
           bit_cast<uint4>(rounded);
-      if (part == 0) args.output_scales[channel / kQuantGroup * args.rows + row] = scale;
+      if (part == 0)
+        args.peaks[channel / kQuantGroup * args.peak_stride + first_peak(tile) + first + token] =
+            bf16(args.static_output_scale ? 1.0f : largest);
     }
   }
 };

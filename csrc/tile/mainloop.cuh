@@ -37,7 +37,7 @@ struct Mainloop {
     // The tile's last stage is still held.
     const int last = (stage.index ? stage.index : C::kStages) - 1;
     const auto multiply = [&](int i, float scale) { sums[0][i] *= scale, sums[1][i] *= scale; };
-    if constexpr (C::kFinalTokenScales) for_each_sum<kWidth>(shared.scales[last].tokens, multiply);
+    if constexpr (C::kTokenScales) for_each_sum<kWidth>(shared.scales[last].tokens, multiply);
     if constexpr (C::kRowWeights) for_each_sum<kWidth>(shared.scales[last].row_weights, multiply);
     release(last);
     finish(sums);
@@ -103,6 +103,13 @@ struct Mainloop {
       if constexpr (kWidth > 8)
         visit(i + 4, four.z), visit(i + 5, four.w), visit(i + 6, four.z), visit(i + 7, four.w);
     }
+  }
+
+  // Spelt in two ways, or the compiler would keep the first turn's results, in registers that it does not
+  // have.
+  MOE_DEVICE static float2 unpack_again(uint32_t pair, int turn) {
+    if (turn % 2) return unpack<bf16>(pair);
+    return {__uint_as_float(__byte_perm(pair, 0, 0x1044)), __uint_as_float(__byte_perm(pair, 0, 0x3244))};
   }
 
   // One batch of wgmmas: kCount steps of both atoms.
@@ -190,6 +197,11 @@ struct Mainloop {
 #pragma unroll 1
     for (int block = 0; block < C::kBlocks; ++block, stage.advance()) {
       wait_until_full();
+      // In 16 bits, so that they can stay for both slabs: the wgmmas leave shared memory little bandwidth.
+      uint4 peaks[ceil_div(kWidth, 32)];
+#pragma unroll
+      for (int i = 0; i < C::kStagePeaks * ceil_div(kWidth, 32); ++i)
+        peaks[i] = reinterpret_cast<const uint4*>(shared.scales[stage.index].peaks)[4 * i + lane_id() % 4];
 #pragma unroll
       for (int turn = 0; turn < 2 * C::kPromotions; ++turn) {
         const int slab = turn % 2, part = turn / 2;
@@ -209,14 +221,13 @@ struct Mainloop {
         cute::warpgroup_wait<0>();
         Mma<kWidth>::pin(partial);
 
-        const auto add = [&](int i, float token_scale) {
-          sums[slab][i] = fmaf(partial[i], scale * token_scale, sums[slab][i]);
-        };
-        if constexpr (C::kStageTokenScales) {
-          for_each_sum<kWidth>(shared.scales[stage.index].tokens, add);
-        } else {
 #pragma unroll
-          for (int i = 0; i < kWidth / 2; ++i) add(i, 1.0f);
+        for (int i = 0; i < kWidth / 2; i += 4) {
+          const float2 two =
+              C::kStagePeaks ? unpack_again(word(peaks[i / 16], i / 4 % 4), turn) : float2{1.0f, 1.0f};
+#pragma unroll
+          for (int j = i; j < i + 4; ++j)
+            sums[slab][j] = fmaf(partial[j], scale * (j % 2 ? two.y : two.x), sums[slab][j]);
         }
         Mma<kWidth>::pin(sums[slab]);
       }

@@ -13,7 +13,7 @@ struct Producer {
   using P = typename C::P;
   using Format = typename C::Format;
 
-  static constexpr bool kAsyncTokenCopies = C::kGather || C::kStageTokenScales;
+  static constexpr bool kAsyncTokenCopies = C::kGather || C::kStagePeaks;
   static constexpr int kArrivals =
       1 + (P::kBlockScales ? 32 : 0) + !C::kGather + (kAsyncTokenCopies ? C::kTokenThreads : 0);
 
@@ -85,7 +85,7 @@ struct Producer {
       for (int i = 0; i < 2 * kTurns; ++i)
         offsets[i / 2][i % 2] = token_of(row + i / 2 * 24 + i % 2 * 4) * C::kTokenRowBytes;
 #pragma unroll
-      for (int i = 0; i < kScales * C::kFinalTokenScales; ++i)
+      for (int i = 0; i < kScales * C::kTokenScales; ++i)
         scaled_tokens[i] = token_of(thread + i * C::kTokenThreads);
 #pragma unroll 1
       for (int block = 0; block < C::kBlocks; ++block, stage.advance()) {
@@ -106,10 +106,14 @@ struct Producer {
         if (block == C::kBlocks - 1) {
           auto& staged = shared.scales[stage.index];
 #pragma unroll
-          for (int i = 0; i < kScales; ++i)
-            if (const int row = thread + i * C::kTokenThreads; C::kFinalTokenScales && row < tile.rows)
+          for (int i = 0; i < kScales; ++i) {
+            const int row = thread + i * C::kTokenThreads;
+            if (row >= tile.rows) break;
+            if constexpr (C::kTokenScales)
               copy_scale(args.token_scales[scaled_tokens[i]], staged.tokens, row);
-          if constexpr (C::kRowWeights) copy_row_scales(tile, args.row_weights, staged.row_weights, thread);
+            if constexpr (C::kRowWeights)
+              copy_scale(args.row_weights[tile.first_row + row], staged.row_weights, row);
+          }
         }
         arrive_when_copied();
       }
@@ -140,10 +144,8 @@ struct Producer {
                                            tile.first_row + box * kBoxTokens);
           }
         }
-        if constexpr (C::kStageTokenScales) {
-          copy_row_scales(tile, args.token_scales + block * args.rows, shared.scales[stage.index].tokens,
-                          lane_id());
-          arrive_when_copied();
+        if constexpr (C::kStagePeaks) {
+          copy_peaks(tile, block);
         }
       }
     }
@@ -213,10 +215,14 @@ struct Producer {
     cute::SM80_CP_ASYNC_CACHEALWAYS<float>::copy(scale, staged[token_scale_place(row)]);
   }
 
-  MOE_DEVICE static void copy_row_scales(const Tile& tile, const float* scales, float* staged, int thread) {
+  MOE_DEVICE void copy_peaks(const Tile& tile, int block) {
+    const auto* pairs =
+        reinterpret_cast<const uint32_t*>(args.peaks + block * args.peak_stride + first_peak(tile));
 #pragma unroll 1
-    for (int row = thread; row < tile.rows; row += C::kTokenThreads)
-      copy_scale(scales[tile.first_row + row], staged, row);
+    for (int pair = lane_id(); 2 * pair < tile.rows; pair += 32)
+      cute::SM80_CP_ASYNC_CACHEALWAYS<uint32_t>::copy(
+          pairs[pair], shared.scales[stage.index].peaks[peak_pair_place(pair)]);
+    arrive_when_copied();
   }
 
   // Cannot deadlock: down starts only when every CTA of up is running.

@@ -219,7 +219,7 @@ def schedule(
     if decoded:
         up_in_flight = 3 if w13.k <= 2048 and rows < 32 else 0
     elif rows <= 128:
-        up_in_flight = 2 if 24 <= rows <= 80 and w13.experts >= 32 else 0
+        up_in_flight = 2 if 24 <= rows <= 80 and w13.experts >= 32 and not (combines and shortest_k) else 0
         down_in_flight = (
             1 if combines and column_bytes > (3.5e6 if shortest_k else 6e6) else 2 if w2.k <= 1024 else 0
         )
