@@ -20,6 +20,8 @@ from moe_kernels.adapters.jax import grouped_mm
 from moe_kernels.cli.arguments import token_counts
 
 CALLS, TURN_SECONDS = 4, 0.03
+MOST_MASKED_BYTES = 40e9  # ragged_dot makes a masked copy of all rows for each group
+MODELS = [name.removesuffix("/bf16") for name in layers.LAYERS if name.endswith("/bf16")]
 ENTRANTS = {
     "moe_kernels": functools.partial(grouped_mm, backend="cutlass" if layers.ON_GPU else "jax"),
     "ragged_dot": jax.lax.ragged_dot,
@@ -42,12 +44,17 @@ def group_sizes(shape, tokens):
         yield jax.device_put(np.bincount(ids.ravel(), minlength=shape.experts).astype(np.int32))
 
 
-def cases(counts):
-    for name in (name.removesuffix("/bf16") for name in layers.LAYERS if name.endswith("/bf16")):
+def cases(models, counts):
+    for name in models:
         shape = layers.SHAPES[name]
         sides = {"up": (shape.hidden, 2 * shape.intermediate), "down": (shape.intermediate, shape.hidden)}
         for projection, (k, n) in sides.items():
             for tokens in counts:
+                if 2 * CALLS * shape.experts * tokens * shape.top_k * k > MOST_MASKED_BYTES:
+                    print(
+                        f"{name} {projection} at {tokens} tokens is left out: ragged_dot would exhaust memory"
+                    )
+                    continue
                 operands = normal(tokens * shape.top_k, k), normal(shape.experts, k, n)
                 yield (f"{name} {projection}", tokens), (*operands, [*group_sizes(shape, tokens)])
 
@@ -78,22 +85,19 @@ def relative_error(got, want):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=token_counts, default=(8, 128, 2048) if layers.ON_GPU else (8,))
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
     parser.add_argument("--json", type=Path)
     args = parser.parse_args()
 
-    work, rows = dict(cases(args.tokens)), []
+    work, rows = dict(cases(args.models, args.tokens)), []
     with ThreadPoolExecutor(8) as pool:
         programs = {case: [pool.submit(compiled, f, work[case]) for f in ENTRANTS.values()] for case in work}
     print(f"{'':20} {'tokens':>6} {'moe_kernels':>12} {'ragged_dot':>12} {'speed-up':>9} {'difference':>10}")
     for (name, tokens), operands in work.items():
-        our_program, their_future = programs[name, tokens][0].result(), programs[name, tokens][1]
-        try:
-            theirs = seconds(their_future.result(), operands)
-        except jax.errors.JaxRuntimeError as error:  # its masked copies of the rows can exhaust memory
-            print(f"{name:20} {tokens:6} left out, since ragged_dot failed: {str(error)[:80]}")
-            continue
+        our_program, their_program = (future.result() for future in programs[name, tokens])
+        theirs = seconds(their_program, operands)
         ours = seconds(our_program, operands)
-        error = float(relative_error(our_program(*operands)[0], their_future.result()(*operands)[0]))
+        error = float(relative_error(our_program(*operands)[0], their_program(*operands)[0]))
         times = f"{1e6 * ours:9.1f} us {1e6 * theirs:9.1f} us"
         print(f"{name:20} {tokens:6} {times} {theirs / ours:8.2f}x {error:10.2%}", flush=True)
         assert error < 0.01

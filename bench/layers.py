@@ -26,6 +26,11 @@ SHAPES = {
     "mixtral-tp2": Shape(8, 2, 4096, 7168),
     "deepseek-v3-tp8": Shape(256, 8, 7168, 256),
     "gpt-oss-120b": Shape(128, 4, 2880, 2880),
+    "qwen1.5-moe": Shape(60, 4, 2048, 1408),
+    "glm-4.5-air": Shape(128, 8, 4096, 1408),
+    "qwen3-next": Shape(512, 10, 2048, 512),
+    "qwen3-235b-tp4": Shape(128, 8, 4096, 384),
+    "gpt-oss-20b": Shape(32, 4, 2880, 2880),
     "small": Shape(8, 2, 128, 128),
 }
 LAYERS = (
@@ -42,6 +47,18 @@ LAYERS = (
     )
     if ON_GPU
     else ("small/bf16", "small/nvfp4")
+)
+# No rule was measured on these.
+OTHER_LAYERS = (
+    (
+        "qwen1.5-moe/bf16",
+        "glm-4.5-air/fp8-block",
+        "qwen3-next/fp8-block",
+        "qwen3-235b-tp4/nvfp4",
+        "gpt-oss-20b/mxfp4",
+    )
+    if ON_GPU
+    else ()
 )
 TOKENS = (1, 8, 32, 128, 512, 2048, 8192) if ON_GPU else (1, 32)
 

@@ -36,6 +36,7 @@ template <class Router, class Element, int kHidden, int kTokens, int kSegments =
 class CombineJob {
   static constexpr int kChunks = kHidden / 8, kTokenRows = Router::kTopK * kSegments,
                        kRows = kTokens * kTokenRows;
+  static_assert(kRows <= 32);
 
  public:
   // Reads only the plan.

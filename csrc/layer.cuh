@@ -174,7 +174,7 @@ struct Layer<Router, Up, Down, List<UpTilings...>, List<DownTilings...>, List<Up
     down.weights = args.w2, down.stages_in_flight = args.down_stages_in_flight;
     down.tiles_taken = &progress->tiles_taken[1];
     down.tokens = h;
-    down.sweep_width = std::clamp<int64_t>(args.sweep_width, 1, kColumns),
+    down.sweep_width = std::clamp<int64_t>(args.sweep_width, 1, kColumns);
     down.sweeps_done = progress->sweeps_done;
     CombineArgs& combine = down.combine;
     combine.row_of_pair = plan.row_of_pair, combine.weight = plan.weight, combine.tokens = plan.tokens;

@@ -47,8 +47,7 @@ struct Router : Spec {
   }
 
  private:
-  // A group of experts has kGroupLanes lanes, and a lane a run of its experts, so lanes are in the order of
-  // ids.
+  // A group has kGroupLanes lanes, each with a run of its experts: lanes are in the order of ids.
   static_assert(Spec::kGroups <= 32);
   static constexpr int kGroupLanes = 32 / cute::bit_ceil(unsigned{Spec::kGroups});
   static constexpr int kGroupSize = Spec::kLogits ? Spec::kLogits / Spec::kGroups : 1;
@@ -144,8 +143,8 @@ struct Router : Spec {
     uint32_t my_key = 0, my_holders = 1;
 #pragma unroll
     for (int slot = 0; slot < Spec::kTopK; ++slot) {
-      const uint32_t best = __reduce_max_sync(kAllLanes, sorted[0]),
-                     holders = __ballot_sync(kAllLanes, sorted[0] == best);
+      const uint32_t best = __reduce_max_sync(kAllLanes, sorted[0]);
+      const uint32_t holders = __ballot_sync(kAllLanes, sorted[0] == best);
       const bool wins = (holders & (2u << lane_id()) - 1) == 1u << lane_id();
 #pragma unroll
       for (int i = 0; i < kSorted - 1; ++i) sorted[i] = wins ? sorted[i + 1] : sorted[i];

@@ -327,10 +327,12 @@ __global__ __launch_bounds__(C::kThreads, 1) void strip_kernel(const __grid_cons
   Barrier::wait(&input_arrived, 0);
   if (busy) worker.run();
   __syncthreads();
-  if constexpr (C::kDown)
+  if constexpr (C::kDown) {
     worker.store_combined();
-  else
-    worker.prefetch_for_down(), worker.store_activated();
+  } else {
+    worker.prefetch_for_down();
+    worker.store_activated();
+  }
 }
 
 template <class C>

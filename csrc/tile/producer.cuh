@@ -37,6 +37,7 @@ struct Producer {
       }
       if (tile.expert < 0) return;
 
+      // Combiners need L2 for y, even if some weights are then read twice.
       const uint64_t policy = args.weights_read_once || C::kCombines ? kEvictFirst : kEvictNormal;
 #pragma unroll 1
       for (int block = 0; block < C::kBlocks; ++block, stage.advance()) {

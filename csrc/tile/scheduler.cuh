@@ -56,8 +56,8 @@ class Scheduler {
               expert.rows, static_cast<int>(sweep)};
     if (expert.rows <= kCap) return tile;
 
-    const uint32_t parts = parts_of(expert.rows), band = number / (kBand * width),
-                   in_band = number % (kBand * width);
+    const uint32_t parts = parts_of(expert.rows);
+    const uint32_t band = number / (kBand * width), in_band = number % (kBand * width);
     const uint32_t band_parts = min(kBand, parts - band * kBand), part = band * kBand + in_band % band_parts;
     const uint32_t grains = ceil_div(expert.rows, kGrain), each = grains / parts, extra = grains % parts;
     const auto start_of = [&](uint32_t part) -> int {
@@ -98,8 +98,8 @@ class Scheduler {
     const int run = 31 - __clz(__ballot_sync(kAllLanes, first_part_ <= part));
     int row = from_lane(run, first_row_), parts_before = from_lane(run, first_part_);
     for (int first = 0;; first += 32) {
-      const int end = warp_prefix_max<kLanes>(max(spread_ends(run, first), row)),
-                start = from_below(end, row);
+      const int end = warp_prefix_max<kLanes>(max(spread_ends(run, first), row));
+      const int start = from_below(end, row);
       const int parts = parts_of(end - start), parts_end = parts_before + warp_prefix_sum<kLanes>(parts);
       if (const int lane = __ffs(__ballot_sync(kAllLanes, part < parts_end)) - 1; kRun <= 32 || lane >= 0)
         return {run * kRun + first + lane, from_lane(lane, parts_end - parts), from_lane(lane, start),

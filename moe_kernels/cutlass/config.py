@@ -6,6 +6,8 @@ an H100.
 
 from dataclasses import dataclass
 
+import torch
+
 from ..backend import LayerProblem
 from ..formats.stored import WeightSpec
 from .support import is_transposed
@@ -14,10 +16,8 @@ _SMS = 132  # what strips are cut for; a smaller chip only takes more rounds
 _STRIP_WARPS = 16
 _STRIP_SHARED_BYTES = 128 * 1024  # L1 has the rest, and holds the loads in flight
 _TILE_ROWS = 256
-_COMBINED_ROWS, _COMBINED_Y_BYTES = (
-    80,
-    16e6,
-)  # down combines at most so many of an expert, and at least this y
+_COMBINED_ROWS = 80  # the most of an average expert for which down combines
+_COMBINED_Y_BYTES = 16e6  # and the least y
 
 
 @dataclass(frozen=True)
@@ -52,13 +52,13 @@ class Kernels:
 
 @dataclass(frozen=True)
 class Schedule:
-    """The kernels of one call. The rest is for tiles, of whose settings only `segments` changes a bit."""
+    """The kernels of one call, and settings for tiles. Neither those nor the caps affect the result."""
 
     up: Tiling | Strips
     down: Tiling | Strips
     overlap: bool = False  # down starts on the experts that up has finished
     guess_first_tile: bool = False  # up prefetches weights while the plan is made
-    weights_read_once: bool = False  # they are the first to leave L2
+    weights_read_once: bool = False  # they are the first to leave L2, as always in a down that combines
     discard_scratch: bool = False  # the combine drops it from L2 unwritten
     up_stages_in_flight: int = 0  # 0: no limit
     down_stages_in_flight: int = 0
@@ -102,12 +102,14 @@ def tilings(weights: WeightSpec, fp8: bool) -> tuple[Tiling, ...]:
 def _special_down_tilings(problem: LayerProblem) -> tuple[Tiling, ...]:
     w2, fp8 = problem.w2, multiplies_in_fp8(problem)
     # With a short K, y is large beside the weights. Decoding has no issue slots to spare.
-    large_y = 2 * _COMBINED_ROWS * w2.experts * w2.n >= _COMBINED_Y_BYTES
+    large_y = _y_bytes(w2, _COMBINED_ROWS, w2.n) >= _COMBINED_Y_BYTES
     if w2.k <= 1024 and large_y and problem.top_k <= 16 and not _is_decoded(w2, fp8):
         return (_COMBINING,)
     # With a long K there are few tiles. A second y fits the scratch that h leaves unused in fp8.
     has_room = fp8 and 2 * w2.n + w2.k // 16 <= w2.k and problem.top_k <= 8
-    if w2.k >= 4096 and w2.k % 256 == 0 and has_room and not problem.batch_invariant:
+    # In fp16, a part of a sum could overflow where the whole does not.
+    may_cut = problem.dtype == torch.bfloat16 and not problem.batch_invariant
+    if w2.k >= 4096 and w2.k % 256 == 0 and has_room and may_cut:
         return (_SEGMENTED,)
     return ()
 
@@ -183,6 +185,34 @@ def strips_serve(problem: LayerProblem, kernels: Kernels, tokens: int, sms: int)
     )
 
 
+def _y_bytes(w2: WeightSpec, rows: float, channels: int) -> float:
+    """`rows` are those of an average expert, here and below."""
+    return 2 * rows * w2.experts * channels
+
+
+def _has_shortest_k(w2: WeightSpec) -> bool:
+    """Two stages, beside which y is at its largest."""
+    return w2.k * w2.dtype.itemsize <= 256
+
+
+def _gains_by_combining(w2: WeightSpec, rows: float) -> bool:
+    # Wider experts read their weights twice, which only the shortest K makes up for.
+    few_rows = rows <= _COMBINED_ROWS if _has_shortest_k(w2) else reads_weights_once(rows)
+    stays_in_l2 = _y_bytes(w2, rows, _TILE_ROWS) <= 10e6
+    return few_rows and stays_in_l2 and _y_bytes(w2, rows, w2.n) >= _COMBINED_Y_BYTES
+
+
+def _stages_in_flight(problem: LayerProblem, rows: float, combines: bool) -> tuple[int, int]:
+    """Of up and down. A limit shortens DRAM's queues, but costs time if a few long tiles run last."""
+    w13, w2 = problem.w13, problem.w2
+    if _is_decoded(w13, multiplies_in_fp8(problem)):  # smaller stages
+        return 3 if w13.k <= 2048 and rows < 32 else 0, 0
+    up = 2 if 24 <= rows <= 80 and w13.experts >= 32 and not (combines and _has_shortest_k(w2)) else 0
+    if combines and _y_bytes(w2, rows, _TILE_ROWS) > (3.5e6 if _has_shortest_k(w2) else 6e6):
+        return up, 1  # or the combiners fall behind, and y leaves L2
+    return up, 2 if w2.k <= 1024 and rows <= 128 else 0
+
+
 def schedule(
     problem: LayerProblem, kernels: Kernels, tokens: int, sms: int, global_experts: int = 0
 ) -> Schedule:
@@ -190,51 +220,31 @@ def schedule(
     if strips_serve(problem, kernels, tokens, sms):
         return Schedule(kernels.up_strips[0], kernels.down_strips[0])
     w13, w2 = problem.w13, problem.w2
-    rows = tokens * problem.top_k / max(w2.experts, global_experts)  # of an average expert
-    decoded = _is_decoded(w13, multiplies_in_fp8(problem))
+    rows = tokens * problem.top_k / max(w2.experts, global_experts)
     up, down = choose_tiling(kernels.up_tilings, rows), choose_tiling(kernels.down_tilings, rows)
 
     def waves(weights: WeightSpec, tiling: Tiling) -> float:
         return weights.experts * max(min(rows, 1), rows / tiling.cap) * _ceil_div(weights.n, _TILE_ROWS) / sms
 
-    # Of y, for each weight tile and in all.
-    column_bytes, y_bytes = (2 * rows * w2.experts * width for width in (_TILE_ROWS, w2.n))
-    # Wider experts read their weights twice, which only the shortest K makes up for.
-    shortest_k = w2.k * w2.dtype.itemsize <= 256
-    few_rows = rows <= _COMBINED_ROWS if shortest_k else reads_weights_once(rows)
-    combines = (
-        _COMBINING in kernels.down_tilings
-        and few_rows
-        and y_bytes >= _COMBINED_Y_BYTES
-        and column_bytes <= 10e6  # stays in L2
-        and global_experts <= w2.experts  # or its few warps would go through mostly empty tokens
-    )
-    if combines:
+    # On a shard, the few warps that combine would go through mostly empty tokens.
+    if _COMBINING in kernels.down_tilings and global_experts <= w2.experts and _gains_by_combining(w2, rows):
         down = _COMBINING
     elif _SEGMENTED in kernels.down_tilings and rows > 64 and waves(w2, down) <= 5:
         down = _SEGMENTED
-
-    # A limit costs time where a few long tiles are the last to run.
-    up_in_flight = down_in_flight = 0
-    if decoded:
-        up_in_flight = 3 if w13.k <= 2048 and rows < 32 else 0
-    elif rows <= 128:
-        up_in_flight = 2 if 24 <= rows <= 80 and w13.experts >= 32 and not (combines and shortest_k) else 0
-        down_in_flight = (
-            1 if combines and column_bytes > (3.5e6 if shortest_k else 6e6) else 2 if w2.k <= 1024 else 0
-        )
+    y_bytes = _y_bytes(w2, rows, w2.n)
+    up_in_flight, down_in_flight = _stages_in_flight(problem, rows, down.combines)
     return Schedule(
         up,
         down,
         # It fills up's last wave, and stalls each of up's tiles a little, most where they decode.
-        overlap=waves(w13, up) <= (7 if decoded else 32),
+        overlap=waves(w13, up) <= (7 if _is_decoded(w13, multiplies_in_fp8(problem)) else 32),
         # Enough experts have tokens, and the first wave covers several.
         guess_first_tile=0.25 <= rows <= 128 and w13.n <= 32 * _TILE_ROWS,
         # A few second reads cost less than evicting a y that would have stayed in L2.
-        weights_read_once=reads_weights_once(rows) or (rows <= 80 and (combines or y_bytes <= 40e6)),
+        weights_read_once=reads_weights_once(rows) or (rows <= 80 and (down.combines or y_bytes <= 40e6)),
         # Less is not worth the 0.7 us that it takes, and more has mostly left L2.
-        discard_scratch=combines or 3e6 <= y_bytes <= 64e6,
+        discard_scratch=down.combines or 3e6 <= y_bytes <= 64e6,
         up_stages_in_flight=up_in_flight,
         down_stages_in_flight=down_in_flight,
-        sweep_width=max(1, round(2.5e6 / column_bytes)) if combines else 0,
+        sweep_width=max(1, round(2.5e6 / _y_bytes(w2, rows, _TILE_ROWS))) if down.combines else 0,
     )

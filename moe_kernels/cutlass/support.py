@@ -7,6 +7,7 @@ from ..formats import fragments
 from ..formats.stored import CHECKPOINT, WeightSpec
 
 _MAX_GROUPS = 32  # a lane ranks each
+_MAX_FP8_CHANNELS = 1 << 27  # the padding of their scales fits the fixed part of the workspace
 _MAX_SIDE = 1 << 18  # keeps indices of channels, scales and tiles within 32 bits
 
 
@@ -64,6 +65,10 @@ def check_weights(name: str, weights: WeightSpec, dtype: torch.dtype, gated: boo
 def check_layer(problem: LayerProblem) -> None:
     check_weights("w13", problem.w13, problem.dtype, problem.activation.gated)
     check_weights("w2", problem.w2, problem.dtype, gated=False)
+    _require(
+        problem.w2.format != "fp8" or problem.w2.experts * problem.w2.k <= _MAX_FP8_CHANNELS,
+        f"its experts have more than its limit of {_MAX_FP8_CHANNELS} intermediate channels in all",
+    )
     if problem.routing is not None and problem.routing.top_groups < problem.routing.groups:
         groups = problem.routing.groups
         _require(groups <= _MAX_GROUPS, f"it routes over at most {_MAX_GROUPS} groups, not {groups}")

@@ -37,11 +37,19 @@ def matmul_rate(device: torch.device, *, fp8: bool = False) -> float:
     return 2 * size**3 / seconds
 
 
-def floor_seconds(layer: FusedMoE, inputs: Inputs) -> float:
-    """The longer of moving the tokens and the chosen experts once, and of doing the arithmetic."""
-    w13, w2, x = layer.w13, layer.w2, inputs[0][0]
-    chosen = sum(len(layer.routing(logits)[1].unique()) for _, logits in inputs) / len(inputs)
+def seconds_for(layer: FusedMoE, x: torch.Tensor, chosen: float, rows: float) -> float:
+    """The longer of moving the tokens and `chosen` experts once, and of the arithmetic of `rows` pairs."""
+    w13, w2 = layer.w13, layer.w2
     moved = (w13.nbytes + w2.nbytes) * chosen / w2.shape[0] + 2 * x.nbytes
-    operations = 2 * len(x) * layer.routing.top_k * sum(w.shape[1] * w.shape[2] for w in (w13, w2))
+    operations = 2 * rows * sum(w.shape[1] * w.shape[2] for w in (w13, w2))
     fp8 = w13.format == w2.format == "fp8" and layer.activation_precision != "16bit"
     return max(moved / bandwidth(x.device), operations / matmul_rate(x.device, fp8=fp8))
+
+
+def floor_seconds(layer: FusedMoE, inputs: Inputs) -> float:
+    """For pairs of tokens and router logits."""
+    x, chosen = (
+        inputs[0][0],
+        sum(len(layer.routing(logits)[1].unique()) for _, logits in inputs) / len(inputs),
+    )
+    return seconds_for(layer, x, chosen, len(x) * layer.routing.top_k)

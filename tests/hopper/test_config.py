@@ -52,6 +52,7 @@ def test_k_is_cut_only_where_y_has_room_and_bits_may_depend_on_the_batch():
 
     assert is_cut("fp8-channel", 8, 1024, 4096, 2)
     assert not is_cut("fp8-channel", 8, 1024, 4096, 2, batch_invariant=True)
+    assert not is_cut("fp8-channel", 8, 1024, 4096, 2, dtype=torch.float16)
     assert not is_cut("fp8-channel", 8, 2048, 4096, 2) and not is_cut("dense", 8, 1024, 4096, 2)
 
 
@@ -83,5 +84,7 @@ def test_weights_that_the_kernels_cannot_read_are_declined(change, reason):
 def test_layers_that_the_kernels_cannot_serve_are_declined():
     with pytest.raises(Declined, match="bf16 or fp16"):
         support.check_layer(problems.layer("dense", 8, 128, 128, 2, dtype=torch.float32))
+    with pytest.raises(Declined, match="intermediate channels in all"):
+        support.check_layer(problems.layer("fp8-tensor", 2048, 16, 1 << 17, 1))
     with pytest.raises(Declined, match="at most 32 groups"):
         support.check_layer(problems.layer("dense", 128, 128, 128, 2, routing=Routing(2, groups=64)))
