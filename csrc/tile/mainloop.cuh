@@ -105,10 +105,10 @@ struct Mainloop {
     }
   }
 
-  // Spelt in two ways, or the compiler would keep the first turn's results, in registers that it does not
+  // Spelt in two ways, or the compiler would keep the first slab's results, in registers that it does not
   // have.
-  MOE_DEVICE static float2 unpack_again(uint32_t pair, int turn) {
-    if (turn % 2) return unpack<bf16>(pair);
+  MOE_DEVICE static float2 unpack_again(uint32_t pair, int slab) {
+    if (slab) return unpack<bf16>(pair);
     return {__uint_as_float(__byte_perm(pair, 0, 0x1044)), __uint_as_float(__byte_perm(pair, 0, 0x3244))};
   }
 
@@ -197,14 +197,13 @@ struct Mainloop {
 #pragma unroll 1
     for (int block = 0; block < C::kBlocks; ++block, stage.advance()) {
       wait_until_full();
-      // In 16 bits, so that they can stay for both slabs: the wgmmas leave shared memory little bandwidth.
-      uint4 peaks[ceil_div(kWidth, 32)];
-#pragma unroll
-      for (int i = 0; i < C::kStagePeaks * ceil_div(kWidth, 32); ++i)
-        peaks[i] = reinterpret_cast<const uint4*>(shared.scales[stage.index].peaks)[4 * i + lane_id() % 4];
+      uint4 peaks[ceil_div(kWidth, 32)];  // in 16 bits, so that they can stay for both slabs
 #pragma unroll
       for (int turn = 0; turn < 2 * C::kPromotions; ++turn) {
         const int slab = turn % 2, part = turn / 2;
+#pragma unroll
+        for (int i = 0; C::kStagePeaks && slab == 0 && i < ceil_div(kWidth, 32); ++i)
+          peaks[i] = reinterpret_cast<const uint4*>(shared.scales[stage.index].peaks)[4 * i + lane_id() % 4];
         WeightOperand weights[kBatch];
 #pragma unroll
         for (int i = 0; i < kBatch; ++i) weights[i] = atom(slab).operand(part * kBatch + i);
@@ -224,7 +223,7 @@ struct Mainloop {
 #pragma unroll
         for (int i = 0; i < kWidth / 2; i += 4) {
           const float2 two =
-              C::kStagePeaks ? unpack_again(word(peaks[i / 16], i / 4 % 4), turn) : float2{1.0f, 1.0f};
+              C::kStagePeaks ? unpack_again(word(peaks[i / 16], i / 4 % 4), slab) : float2{1.0f, 1.0f};
 #pragma unroll
           for (int j = i; j < i + 4; ++j)
             sums[slab][j] = fmaf(partial[j], scale * (j % 2 ? two.y : two.x), sums[slab][j]);

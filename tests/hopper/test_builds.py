@@ -33,6 +33,7 @@ LAYERS = {
     "fp8-channel": lambda: problems.layer("fp8-channel", 8, 2048, 1024, 2),
     "fp8-segments": lambda: problems.layer("fp8-channel", 8, 1024, 4096, 2),
     "bf16-combining": lambda: problems.layer("dense", 384, 1024, 512, 10),
+    "fp8-fine-blocks": lambda: with_blocks(problems.layer("fp8-block", 8, 512, 512, 2), (64, 64)),
     "fp8-one-block": lambda: problems.layer("fp8-tensor", 8, 128, 128, 2),
     "fp8-two-blocks": lambda: problems.layer("fp8-channel", 8, 256, 256, 2),
     "fp8-widened": lambda: problems.layer("fp8-block", 128, 2048, 768, 8, precision="16bit"),
@@ -42,6 +43,11 @@ LAYERS = {
     ),
 }
 QUICK = ("nvfp4",)
+
+
+def with_blocks(problem, block):
+    w13, w2 = (dataclasses.replace(spec, block=block) for spec in (problem.w13, problem.w2))
+    return dataclasses.replace(problem, w13=w13, w2=w2)
 
 
 @pytest.fixture(autouse=True)
