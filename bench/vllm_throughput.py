@@ -217,9 +217,10 @@ def compare(
     """Prints the rows of one format, and returns whether they meet the targets."""
     met = True
     for batch in options.batches:
-        rounds = [
-            [engine("tokens_per_second", batch) for engine in (stock, ours)] for _ in range(options.rounds)
-        ]
+        _, *rounds = (  # the first may compile kernels
+            [engine("tokens_per_second", batch) for engine in (stock, ours)]
+            for _ in range(1 + options.rounds)
+        )
         before, after = map(statistics.median, zip(*rounds, strict=True))
         spread = max(max(rates) / min(rates) - 1 for rates in zip(*rounds, strict=True))
         print(

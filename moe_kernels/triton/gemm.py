@@ -249,7 +249,7 @@ class Projection:
             "tf32" if widened else "ieee",
             sums_in_steps(spec, operand),
         )
-        self.tallest = tallest_tile(spec, operand, chip)
+        self.tallest = functools.partial(tallest_tile, spec, operand, chip)
         self.tile = functools.lru_cache(1024)(functools.partial(choose_tile, spec, operand, chip))
 
     def launch(

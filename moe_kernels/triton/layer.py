@@ -68,7 +68,7 @@ class Layer:
         problem, experts = self.problem, self.problem.w2.experts
         pairs = tokens * problem.top_k
         height = token_tile(pairs, choices, batch_invariant=problem.batch_invariant)
-        height = min(height, self.up.tallest, self.down.tallest)
+        height = min(height, self.up.tallest(pairs / choices), self.down.tallest(pairs / choices))
         busy = None if problem.batch_invariant else busy_tiles(pairs * experts // choices, experts, height)
         sort = tokens > 1 and 16 * pairs > choices  # else few pairs share an expert
         entries = table_entries(pairs, experts, height) if sort else pairs

@@ -28,7 +28,7 @@ class Matmul:
         self, a: torch.Tensor, weights: ExpertWeights, ends: torch.Tensor, out: torch.Tensor
     ) -> Iterator[Launch]:
         rows, groups = len(a), len(ends)
-        height = min(token_tile(rows, groups), self.projection.tallest)
+        height = min(token_tile(rows, groups), self.projection.tallest(rows / groups))
         table = ends.new_empty(table_entries(rows, groups, height), ENTRY.value)
         yield cut_groups(ends, table, rows, height)
         tile = self.projection.tile(height, busy_tiles(rows, groups, height))

@@ -41,8 +41,11 @@ def busy_tiles(pairs: int, experts: int, tokens: int) -> int:
     return max(min(pairs, experts), pairs // tokens)
 
 
-def tallest_tile(weights: WeightSpec, operand: torch.dtype, chip: Chip) -> int:
-    """Summing in steps needs a second accumulator, and float32 twice the room."""
+def tallest_tile(weights: WeightSpec, operand: torch.dtype, chip: Chip, load: float) -> int:
+    """Summing in steps needs a second accumulator, and float32 twice the room. `load`: an expert's rows."""
+    if operand.itemsize == 1 and weights.block is None and chip.capability == 90:
+        # A tall program then has its processor to itself, which pays over a long K and many tiles.
+        return 128 if weights.k >= 4096 and load >= 256 else 64
     return 64 if sums_in_steps(weights, operand) or operand.itemsize == 4 or chip.vendor == "hip" else 128
 
 
@@ -72,14 +75,17 @@ def choose_tile(weights: WeightSpec, operand: torch.dtype, chip: Chip, tokens: i
         rows, depth = 128, 128 if tokens <= 32 else 64
     else:
         long = weights.k > 8 * line  # else a second program should hide the first one's epilogue
-        rows, depth = 256 if tokens == 128 and long and chip.capability in (80, 90, 100) else 128, line
+        has_registers = chip.capability in (80, 90, 100) and not sums_in_steps(weights, operand)
+        rows, depth = 256 if tokens == 128 and long and has_registers else 128, line
     span = min(weights.k, weights.block[1]) if weights.block else weights.k
     depth = max(_MIN_DEPTH, min(depth, ceil_power_of_2(span)))
     rows = max(64, min(rows, ceil_power_of_2(weights.n)))
 
     # Shared memory is divided among as many programs as a processor has the work and the registers for.
     accumulators = tokens * rows * (2 if sums_in_steps(weights, operand) else 1)
-    residents = 1 if rows == 256 else 2 if scarce or accumulators >= 128 * 128 else 3
+    residents = (
+        1 if rows == 256 or accumulators >= 128 * 256 else 2 if scarce or accumulators >= 128 * 128 else 3
+    )
     stage = stage_bytes(weights, operand, tokens, rows, depth)
     stages = max(3, min(chip.shared_memory // residents // stage, _MAX_STAGES if scarce else 4))
     stages = 2 if chip.vendor == "hip" else min(stages, ceil_div(weights.k, depth) + 1)

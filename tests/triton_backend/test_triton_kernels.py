@@ -66,6 +66,14 @@ def test_the_tiles_of_large_layers(format):
         assert torch.equal(case.check(x, logits), case.run(x, logits))
 
 
+@pytest.mark.gpu
+@pytest.mark.hopper
+def test_the_tall_fp8_tile_of_long_and_busy_experts():
+    case = GPU.case("fp8-channel", (4, 4096, 4096), bias=True)
+    case.check(*case.inputs(700))
+    assert case.layer.explain(tokens=700).count("128 tokens x 128 rows") == 2
+
+
 def test_the_widest_tile(on):
     weights = oracle.random_weights("dense", 2, 400, 600, device=on.device, bias=True)
     check_matmul(on, weights, [150, 60], oracle.SILU, capability=80)

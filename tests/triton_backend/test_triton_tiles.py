@@ -28,7 +28,7 @@ def test_every_tile_is_legal_and_fits(chip):
         operands = [torch.bfloat16, torch.float32] + [torch.float8_e4m3fn] * format.startswith("fp8")
         for operand, tokens, busy in itertools.product(operands, (16, 32, 64, 128), (1, 1000, None)):
             tile = choose_tile(
-                weights, operand, chip, min(tokens, tallest_tile(weights, operand, chip)), busy
+                weights, operand, chip, min(tokens, tallest_tile(weights, operand, chip, load=1000)), busy
             )
             assert all(size >= 32 and size.bit_count() == 1 for size in (tile.rows, tile.depth))
             buffers = tile.stages - (chip.capability not in (90, 100))  # elsewhere one stage is in registers
