@@ -42,6 +42,8 @@ def _started():
 @pytest.fixture
 def log(caplog, monkeypatch):
     monkeypatch.setattr(adapter.logger, "propagate", False)
+    # On some CPUs vLLM warns of its own accord.
+    monkeypatch.setattr(caplog.handler, "filters", [logging.Filter(adapter.logger.name)])
     adapter.logger.addHandler(caplog.handler)
     with caplog.at_level(logging.INFO, adapter.logger.name):
         yield caplog

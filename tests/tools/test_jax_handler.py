@@ -20,6 +20,7 @@ from moe_kernels.adapters.jax.arrays import from_torch  # noqa: E402
 pytestmark = pytest.mark.slow
 
 STREAM, SMS, TOP_2 = 0x57EA, 132, Routing(2)
+LAYER_ARGS_BYTES, MATMUL_ARGS_BYTES = 33 * 8, 12 * 8  # of csrc/layer.cuh and csrc/matmul.cuh
 WITHOUT_A_GPU = f"""
 MOE_EXPORT XLA_FFI_Error* on_host(XLA_FFI_CallFrame* frame) {{
   using namespace moe::xla;
@@ -65,7 +66,7 @@ def recorder(module_recorder, monkeypatch):
     monkeypatch.setattr(device, "hopper_sms", lambda: SMS)
     monkeypatch.setattr("moe_kernels.adapters.jax.weights.hopper_sms", lambda: SMS)
     monkeypatch.setattr(handler, "library_name", module_recorder.name)
-    vars(module_recorder).update(calls=[], sources=set(), error=None, size=launch._LAYER_ARGS.size)
+    vars(module_recorder).update(calls=[], sources=set(), error=None, size=LAYER_ARGS_BYTES)
     yield module_recorder
     kernels.layer.cache_clear(), kernels.matmul.cache_clear()
 
@@ -109,7 +110,7 @@ def test_results_take_donated_buffers_without_a_copy(recorder):
     y = run(x, *operands).block_until_ready()
     assert y.unsafe_buffer_pointer() == address and words(recorder.calls.pop()).count(address) == 2
 
-    recorder.size = launch._MATMUL_ARGS.size
+    recorder.size = MATMUL_ARGS_BYTES
     out, rhs, sizes = y + 1, operands[2].data, jax.numpy.full(8, 2)
     address = out.unsafe_buffer_pointer()
     run = jax.jit(lambda out, *all: grouped_mm(*all, out=out, backend="cutlass"), donate_argnums=0)
