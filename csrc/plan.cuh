@@ -1,6 +1,6 @@
 // Sorts the (token, slot) pairs by expert, with no need for cleared memory.
 //
-// `route_kernel` gives each CTA a slice of the tokens, to route and to count by expert. `place` turns the
+// `route_kernel` gives each CTA a slice of the tokens, to route and to count by expert. `Placer` turns the
 // counts into a row for each pair: in the same launch if the slices are one cluster, else in `place_kernel`.
 // The order of an expert's rows varies from run to run, but no result depends on it.
 #pragma once

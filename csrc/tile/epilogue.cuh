@@ -49,7 +49,7 @@ struct Epilogue {
     }
   }
 
-  // Tells down that this consumer's part of the tile can be read.
+  // Up tells down that this consumer's part of the tile can be read. A down that combines only counts it.
   MOE_DEVICE void announce(const Tile& tile) {
     if (C::kRole == Role::up && args.rows_done) publish(args.rows_done + tile.expert, tile.rows);
     if constexpr (C::kCombines) sweep = tile.sweep, sweep_rows += tile.rows;

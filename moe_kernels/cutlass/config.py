@@ -206,11 +206,11 @@ def _stages_in_flight(problem: LayerProblem, rows: float, combines: bool) -> tup
     """Of up and down. A limit shortens DRAM's queues, but costs time if a few long tiles run last."""
     w13, w2 = problem.w13, problem.w2
     if _is_decoded(w13, multiplies_in_fp8(problem)):  # smaller stages
-        return 3 if w13.k <= 2048 and rows < 32 else 0, 0
+        return (3 if w13.k <= 2048 and rows < 32 else 0), 0
     up = 2 if 24 <= rows <= 80 and w13.experts >= 32 and not (combines and _has_shortest_k(w2)) else 0
     if combines and _y_bytes(w2, rows, _TILE_ROWS) > (3.5e6 if _has_shortest_k(w2) else 6e6):
         return up, 1  # or the combiners fall behind, and y leaves L2
-    return up, 2 if w2.k <= 1024 and rows <= 128 else 0
+    return up, (2 if w2.k <= 1024 and rows <= 128 else 0)
 
 
 def schedule(

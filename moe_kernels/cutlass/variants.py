@@ -63,7 +63,9 @@ def neighbours(problem: LayerProblem, schedule: Schedule, tokens: int, sms: int)
     if is_strips:
         yield vars(config.schedule(problem, dataclasses.replace(kernels[0], up_strips=()), tokens, sms))
     else:
-        yield from ({name: not value} for name, value in vars(schedule).items() if isinstance(value, bool))
+        yield from (
+            {name: not value} for name, value in schedule.settings().items() if isinstance(value, bool)
+        )
 
 
 def from_json(fields: dict[str, Any]) -> Schedule:

@@ -48,8 +48,6 @@ def seconds_for(layer: FusedMoE, x: torch.Tensor, chosen: float, rows: float) ->
 
 def floor_seconds(layer: FusedMoE, inputs: Inputs) -> float:
     """For pairs of tokens and router logits."""
-    x, chosen = (
-        inputs[0][0],
-        sum(len(layer.routing(logits)[1].unique()) for _, logits in inputs) / len(inputs),
-    )
+    x = inputs[0][0]
+    chosen = sum(len(layer.routing(logits)[1].unique()) for _, logits in inputs) / len(inputs)
     return seconds_for(layer, x, chosen, len(x) * layer.routing.top_k)
