@@ -1,9 +1,10 @@
 import time
 
 import pytest
-import torch
 
 from moe_kernels import measure
+
+from .race.cases import device_name
 
 ROUNDS, REST_SECONDS = 3, 0.025
 
@@ -19,12 +20,12 @@ class DeviceClock:
 
 @pytest.fixture
 def time_on_device(request):
-    """Times `function` over rotating inputs, and records the rates that follow from `flops` and `moved`."""
+    """Times `function` over rotating inputs, and records a row like the race's, with the rates."""
     clock = DeviceClock()
     request.node.add_marker(pytest.mark.benchmark(timer=clock))
     benchmark = request.getfixturevalue("benchmark")
 
-    def run(function, inputs, *, case, entrant, tokens, flops, moved, floor):
+    def run(function, inputs, *, case, tokens, flops, moved, floor, **row):
         sample = measure.timer(function, inputs)
 
         def take_sample():
@@ -34,11 +35,13 @@ def time_on_device(request):
         benchmark.group = f"{case}, {tokens} tokens"
         benchmark.pedantic(take_sample, rounds=ROUNDS)
         seconds = benchmark.stats.stats.median
-        benchmark.extra_info |= {
-            "device": torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU",
+        benchmark.extra_info |= row | {
+            "device": device_name(),
             "case": case,
-            "entrant": entrant,
             "tokens": tokens,
+            "us": 1e6 * seconds,
+            "floor_us": 1e6 * floor,
+            "right": True,
             "tokens/s": tokens / seconds,
             "TFLOP/s": flops / seconds / 1e12,
             "GB/s": moved / seconds / 1e9,

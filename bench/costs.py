@@ -1,6 +1,7 @@
 """What a layer costs besides its kernels' time: compiling, loading, host time and scratch. Needs a GPU."""
 
 import argparse
+import math
 import os
 import statistics
 import subprocess
@@ -10,10 +11,12 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-import layers
 import torch
 
 from moe_kernels import FusedMoE, measure, workspace_bytes
+
+from .race import cases, ours
+from .race.lane import host_us
 
 
 def seconds(call: Callable[[], object]) -> float:
@@ -24,20 +27,8 @@ def seconds(call: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def host_microseconds(call: Callable[[], object]) -> float:
-    """In bursts short enough that the launch queue never fills."""
-    samples = []
-    for _ in range(30):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(20):
-            call()
-        samples.append((time.perf_counter() - start) / 20)
-    return 1e6 * statistics.median(samples)
-
-
 def first_call(name: str) -> tuple[FusedMoE, float]:
-    plain = layers.build(name, "torch")
+    plain = ours.named(name, "torch")
     (x, logits), made = measure.random_inputs(plain, 8)[0], []
 
     def make_and_call() -> None:
@@ -53,7 +44,7 @@ def first_call(name: str) -> tuple[FusedMoE, float]:
 def report(name: str, cache: Path) -> None:
     layer, elapsed = first_call(name)
     print(f"first call, compiling: {elapsed:.1f} s", flush=True)
-    subprocess.run([sys.executable, __file__, name, "--load-only"], check=True)
+    subprocess.run([sys.executable, "-m", "bench.costs", name, "--load-only"], check=True)
     built, (_, hidden, intermediate), top_k = set(cache.iterdir()), layer.w2.shape, layer.routing.top_k
     print("tokens | host us | device us | batch-invariant us | scratch MiB | 2Tk(H+I) MiB")
     invariant = FusedMoE(
@@ -62,14 +53,13 @@ def report(name: str, cache: Path) -> None:
     built |= set(cache.iterdir())
     for tokens in (1, 4, 8, 512, 8192, 81920):
         inputs = measure.random_inputs(layer, tokens)
-        host = host_microseconds(lambda inputs=inputs: layer(*inputs[0])) if tokens <= 512 else float("nan")
+        host = statistics.median(host_us(layer, inputs[0]) for _ in range(3)) if tokens <= 512 else math.nan
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         result_bytes = layer(*inputs[0]).nbytes
         scratch = torch.cuda.max_memory_allocated() - before - result_bytes
-        assert scratch <= workspace_bytes(layer.w13, layer.w2, tokens, top_k) + (
-            4 << 20
-        )  # the allocator rounds
+        rounding = 4 << 20  # the allocator's
+        assert scratch <= workspace_bytes(layer.w13, layer.w2, tokens, top_k) + rounding
         times = [1e6 * measure.seconds_per_call(function, inputs) for function in (layer, invariant)]
         rows = 2 * tokens * top_k * (hidden + intermediate)
         print(tokens, *(f"{value:.1f}" for value in (host, *times, scratch / 2**20, rows / 2**20)), sep=" | ")
@@ -78,10 +68,11 @@ def report(name: str, cache: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("layer", nargs="?", default=layers.LAYERS[0], choices=layers.LAYERS)
+    names = cases.names_in("core")
+    parser.add_argument("layer", nargs="?", default=names[0], choices=names)
     parser.add_argument("--load-only", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
-    if not layers.ON_GPU:
+    if not cases.ON_GPU:
         parser.error("there is no CUDA device")
     if args.load_only:
         print(f"first call in a later process: {first_call(args.layer)[1]:.2f} s")

@@ -13,17 +13,18 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
-import layers
 import numpy as np
 
 from moe_kernels.adapters.jax import grouped_mm
-from moe_kernels.cli.arguments import token_counts
+
+from .arguments import positive
+from .race.cases import CASES, ON_GPU, USUAL_SET, names_in
 
 CALLS, TURN_SECONDS = 4, 0.03
 MOST_MASKED_BYTES = 40e9  # ragged_dot makes a masked copy of all rows for each group
-MODELS = [name.removesuffix("/bf16") for name in layers.LAYERS if name.endswith("/bf16")]
+MODELS = [name.removesuffix("/bf16") for name in names_in(USUAL_SET) if name.endswith("/bf16")]
 ENTRANTS = {
-    "moe_kernels": functools.partial(grouped_mm, backend="cutlass" if layers.ON_GPU else "jax"),
+    "moe_kernels": functools.partial(grouped_mm, backend="cutlass" if ON_GPU else "jax"),
     "ragged_dot": jax.lax.ragged_dot,
 }
 
@@ -46,7 +47,7 @@ def group_sizes(shape, tokens):
 
 def cases(models, counts):
     for name in models:
-        shape = layers.SHAPES[name]
+        shape = CASES[f"{name}/bf16"]
         sides = {"up": (shape.hidden, 2 * shape.intermediate), "down": (shape.intermediate, shape.hidden)}
         for projection, (k, n) in sides.items():
             for tokens in counts:
@@ -84,7 +85,7 @@ def relative_error(got, want):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tokens", type=token_counts, default=(8, 128, 2048) if layers.ON_GPU else (8,))
+    parser.add_argument("--tokens", nargs="+", type=positive, default=(8, 128, 2048) if ON_GPU else (8,))
     parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
     parser.add_argument("--json", type=Path)
     args = parser.parse_args()

@@ -5,17 +5,19 @@ noticeably longer than more.
 """
 
 import argparse
+import functools
 import itertools
 import sys
 
-import layers
 import torch
 
 from moe_kernels import FusedMoE, measure
-from moe_kernels.cli.arguments import token_counts
-from moe_kernels.measure import floor
 
-TOKENS = (1, 2, 4, 8, 17, 32, 64, 128, 300, 512, 1000, 2048, 8192) if layers.ON_GPU else (2, 17)
+from .arguments import positive
+from .race import ours
+from .race.cases import DEVICE, ON_GPU, names_in
+
+TOKENS = (1, 2, 4, 8, 17, 32, 64, 128, 300, 512, 1000, 2048, 8192) if ON_GPU else (2, 17)
 LOADS = ("even", "skewed", "shard")  # skewed: one expert has a quarter of the rows
 RANKS = 8  # of a shard, whose ids name the experts of all
 NOTICEABLE = 1.03
@@ -36,14 +38,18 @@ def routed_inputs(layer: FusedMoE, tokens: int, load: str) -> list[tuple[torch.T
 
 
 def floor_seconds(layer: FusedMoE, inputs: list[tuple[torch.Tensor, ...]]) -> float:
+    """From the rates measured on this device."""
     local = [ids[ids < layer.w2.shape[0]] for _, _, ids in inputs]
     chosen, rows = (sum(map(len, lists)) / len(local) for lists in (map(torch.unique, local), local))
-    return floor.seconds_for(layer, inputs[0][0], chosen, rows)
+    x, (experts, hidden, intermediate) = inputs[0][0], layer.w2.shape
+    moved = (layer.w13.nbytes + layer.w2.nbytes) * chosen / experts + 2 * x.nbytes
+    rate = measure.matmul_rate(x.device, fp8=layer.activation_precision == "fp8")
+    return max(moved / measure.bandwidth(x.device), 6 * rows * hidden * intermediate / rate)
 
 
 def seconds(layer: FusedMoE, inputs: list[tuple[torch.Tensor, ...]], load: str) -> float:
     experts = layer.w2.shape[0]
-    names = torch.arange(RANKS * experts, dtype=torch.int32, device=layers.DEVICE)
+    names = torch.arange(RANKS * experts, dtype=torch.int32, device=DEVICE)
     expert_map = names.masked_fill(names >= experts, -1) if load == "shard" else None
     return measure.seconds_per_call(
         lambda *routed: layer.experts(*routed, expert_map=expert_map), inputs, samples=1
@@ -52,14 +58,16 @@ def seconds(layer: FusedMoE, inputs: list[tuple[torch.Tensor, ...]], load: str) 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--layers", nargs="+", default=layers.LAYERS + layers.OTHER_LAYERS)
-    parser.add_argument("--tokens", type=token_counts, default=TOKENS)
+    names = names_in("core", "others") if ON_GPU else names_in("tiny")
+    parser.add_argument("--layers", nargs="+", choices=names, default=names)
+    parser.add_argument("--tokens", nargs="+", type=positive, default=TOKENS)
     args = parser.parse_args()
     torch.manual_seed(0)
     print("| layer | load | " + " | ".join(map(str, args.tokens)) + " |")
     inversions = []
+    build = functools.lru_cache(1)(ours.named)
     for name, load in itertools.product(args.layers, LOADS):
-        layer, times, cells = layers.build(name), [], []
+        layer, times, cells = build(name), [], []
         for tokens in args.tokens:
             inputs = routed_inputs(layer, tokens, load)
             times.append(seconds(layer, inputs, load))

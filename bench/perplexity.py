@@ -6,9 +6,8 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from moe_kernels import measure
 from moe_kernels.adapters.transformers import convert
-from moe_kernels.cli import arguments
-from moe_kernels.weights import QUANTIZED_FORMATS
 
 
 @torch.no_grad()
@@ -19,15 +18,17 @@ def perplexity(model: torch.nn.Module, windows: torch.Tensor) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    add, formats = parser.add_argument, ("bf16", *QUANTIZED_FORMATS)
+    add, formats = parser.add_argument, [name for name in measure.FORMATS if name != "fp16"]
     add("text", type=Path, help="a UTF-8 file; runs of white space count as one space")
     add("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
     add("--formats", nargs="+", choices=formats, default=formats)
-    add("--windows", type=arguments.positive, default=4, help="spread evenly over the text")
-    add("--length", type=arguments.positive, default=512, help="tokens in a window")
+    add("--windows", type=int, default=4, help="spread evenly over the text")
+    add("--length", type=int, default=512, help="tokens in a window")
     add("--dtype", choices=("bfloat16", "float32"), default="bfloat16", help="of the activations")
-    add("--device", type=arguments.device, default="auto")
+    add("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
     args = parser.parse_args()
+    if min(args.windows, args.length) < 1:
+        parser.error("--windows and --length must be positive")
 
     text = " ".join(args.text.read_text(encoding="utf-8-sig").split())
     ids = AutoTokenizer.from_pretrained(args.model)(text, return_tensors="pt", verbose=False).input_ids[0]

@@ -14,14 +14,14 @@ import pytest
 import torch
 
 from moe_kernels import grouped_gemm, measure
-from moe_kernels.cutlass.stock import tiles
+from moe_kernels.cutlass.stock import TileConfig
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 SIDES, PROBLEMS, ROUNDS, TARGET = (128, 256, 512, 1024), 50, 300, 2.5
 ENTRANTS = {
     "loop": lambda As, Bs: [a @ b for a, b in zip(As, Bs, strict=True)],
     "grouped_gemm": functools.partial(grouped_gemm, backend="cutlass"),
-    "sm80": functools.partial(grouped_gemm, config=tiles.default_config(80)),
+    "sm80": functools.partial(grouped_gemm, config=TileConfig(80, (128, 128, 32), stages=4)),
 }
 
 

@@ -1,58 +1,57 @@
-"""Whole layers, from router logits to hidden states.
+"""The race's layers, from router logits to hidden states, beside eager PyTorch on the weights in bf16.
 
-pytest bench/test_layer.py --benchmark-json layer.json && python bench/report.py layer.json
+pytest bench/test_layer.py --benchmark-json layer.json && python -m bench.race.report layer.json
 """
 
 import functools
 
-import layers
 import pytest
 
-from moe_kernels import measure
-from moe_kernels.backend import Declined
+from moe_kernels import Declined, measure
 
-OURS = ("cutlass", "triton") if layers.ON_GPU else ("torch",)
-CHECKED_ROWS = 32
+from .race import ours, reference
+from .race.cases import CASES, DEVICE, ON_GPU, USUAL_SET, names_in
+from .race.inputs import calls
+from .race.weights import random_layer
+
+OURS = ("cutlass", "triton") if ON_GPU else ("torch",)
+NAMES = names_in(USUAL_SET)
 
 
 @functools.lru_cache(1)
 def entrant_for(name, entrant):
-    """(our layer, the function to time)"""
-    library, _, backend = entrant.partition(":")
-    if library == "moe_kernels":
-        layer = layers.build(name, backend)
-        return layer, layer
-    layer = layers.build(name, "torch")
-    if library == "pytorch":
-        return layer, measure.pytorch_moe(layer)
-    pytest.importorskip("vllm", reason="vLLM is not installed")
-    import vllm_peer
-
-    return layer, vllm_peer.stock_layer(layer)
+    """(the race's layer, ours, the function to time)"""
+    with DEVICE:
+        layer = random_layer(CASES[name])
+    moe = ours.fused_moe(layer, backend=entrant.partition(":")[2] or "torch")
+    return layer, moe, measure.pytorch_moe(moe) if entrant == "pytorch" else moe
 
 
-@pytest.mark.parametrize("tokens", layers.TOKENS)
-@pytest.mark.parametrize("entrant", [*(f"moe_kernels:{backend}" for backend in OURS), "pytorch", "vllm"])
-@pytest.mark.parametrize("name", layers.LAYERS)
+@pytest.mark.parametrize("tokens", CASES[NAMES[0]].token_counts)
+@pytest.mark.parametrize("entrant", [*(f"moe_kernels:{backend}" for backend in OURS), "pytorch"])
+@pytest.mark.parametrize("name", NAMES)
 def test_layer(time_on_device, name, entrant, tokens):
     try:
-        layer, function = entrant_for(name, entrant)
-    except (Declined, NotImplementedError) as reason:
+        layer, moe, function = entrant_for(name, entrant)
+    except Declined as reason:
         pytest.skip(str(reason))
-    inputs = measure.random_inputs(layer, tokens)
-    (x, logits), some = inputs[0], slice(None, None, tokens // CHECKED_ROWS | 1)
-    wanted = measure.float32_moe(layer, x[some], logits[some])
-    assert measure.relative_error(function(x, logits)[some], wanted) < measure.error_bound(fp8="fp8" in name)
+    case = layer.case
+    with DEVICE:
+        inputs = calls(layer, tokens)
+        (wanted,) = reference.answers(layer, inputs[-1:])
+    error = reference.error(function(*inputs[-1]), wanted)
+    assert error <= case.tolerance
 
-    experts, hidden, intermediate = layer.w2.shape
-    chosen = sum(len(layer.routing(logits)[1].unique()) for _, logits in inputs) / len(inputs)
+    chosen = sum(len(moe.routing(logits)[1].unique()) for _, logits in inputs) / len(inputs)
     time_on_device(
         function,
         inputs,
         case=name,
+        format=case.format,
         entrant=entrant,
         tokens=tokens,
-        flops=6 * tokens * layer.routing.top_k * hidden * intermediate,
-        moved=(layer.w13.nbytes + layer.w2.nbytes) * chosen / experts + 2 * x.nbytes,
-        floor=measure.floor_seconds(layer, inputs),
+        error=error,
+        flops=6 * tokens * case.top_k * case.hidden * case.intermediate,
+        moved=(moe.w13.nbytes + moe.w2.nbytes) * chosen / case.experts + 2 * inputs[0][0].nbytes,
+        floor=measure.floor_seconds(moe, inputs),
     )

@@ -14,7 +14,9 @@ from pathlib import Path
 import torch
 
 from moe_kernels import ExpertWeights, fused_experts, measure
-from moe_kernels.cli import arguments
+
+from .arguments import positive
+from .race.cases import DEVICE
 
 PEERS = ("grouped_mm", "batched_mm")
 TOP_K, DTYPE = 8, torch.bfloat16
@@ -106,9 +108,9 @@ def main() -> int:
         "new-tokens": 32,
     }
     for name, default in sizes.items():
-        parser.add_argument(f"--{name}", type=arguments.positive, default=default)
-    parser.add_argument("--tokens", type=arguments.token_counts, default=[1, 2048])
-    parser.add_argument("--device", type=arguments.device, default="auto")
+        parser.add_argument(f"--{name}", type=positive, default=default)
+    parser.add_argument("--tokens", nargs="+", type=positive, default=[1, 2048])
+    parser.add_argument("--device", type=torch.device, default=DEVICE)
     parser.add_argument("--json", type=Path)
     args = parser.parse_args()
 

@@ -6,7 +6,6 @@ same clocks. Then our layer is timed inside vLLM's and by itself. The exit statu
 
 import argparse
 import contextlib
-import importlib.util
 import json
 import multiprocessing
 import os
@@ -19,6 +18,8 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
+
+from .race import vllm_setup
 
 QWEN3_30B: dict[str, Any] = {
     "architectures": ["Qwen3MoeForCausalLM"],
@@ -74,16 +75,12 @@ def share_experts_between_layers() -> None:
     RoutedExperts.__init__ = build_and_share
 
 
-def lend_tuning_tables(folder: Path) -> None:
-    """vLLM has tuned its Triton kernel for more shapes on the H200 than on the H100, the same chip."""
-    spec = importlib.util.find_spec("vllm")
-    assert spec is not None and spec.origin is not None
-    own = Path(spec.origin).parent / "model_executor/layers/fused_moe/configs"
-    for table in own.glob("*=NVIDIA_H200[,.]*"):
-        name = table.name.replace("H200", "H100_80GB_HBM3")
-        if not own.joinpath(name).exists():
-            folder.joinpath(name).symlink_to(table)
-    os.environ.setdefault("VLLM_TUNED_CONFIG_FOLDER", str(folder))
+def weights_of(experts: Any, name: str) -> Any:
+    """vLLM's own parameters, in place."""
+    from moe_kernels import ExpertWeights
+
+    data, scale = getattr(experts, f"{name}_weight"), getattr(experts, f"{name}_weight_scale_inv", None)
+    return ExpertWeights.dense(data) if scale is None else ExpertWeights.fp8(data, scale)
 
 
 class Engine:
@@ -154,7 +151,7 @@ class Engine:
         def compare(model: Any) -> tuple[float, float]:
             theirs = model.model.layers[0].mlp.experts
             experts, gate = theirs.routed_experts, theirs.gate
-            alone = FusedMoE(*experts.quant_method.served.weights(experts), Routing(experts.top_k))
+            alone = FusedMoE(weights_of(experts, "w13"), weights_of(experts, "w2"), Routing(experts.top_k))
             inputs = measure.random_inputs(alone, tokens)
             is_padding = inputs[0][0].new_zeros(tokens, dtype=torch.bool)
 
@@ -175,21 +172,16 @@ class Engine:
 
 def serve(format: str, ours: bool, options: argparse.Namespace, pipe: Connection) -> None:
     os.environ["MOE_KERNELS"] = os.environ["MOE_KERNELS_STRICT"] = str(int(ours))
-    for name, value in {
-        "HF_HUB_OFFLINE": "1",
-        "GLOO_SOCKET_IFNAME": "lo",
+    settings = vllm_setup.ENVIRONMENT | {
         "NCCL_SOCKET_IFNAME": "lo",
-        "OMP_NUM_THREADS": "1",
-        "VLLM_HOST_IP": "127.0.0.1",
-        "VLLM_NO_USAGE_STATS": "1",
-        "VLLM_LOGGING_LEVEL": "ERROR",
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
         "VLLM_USE_FLASHINFER_SAMPLER": "0",
         "VLLM_DEEP_GEMM_WARMUP": "skip",
-    }.items():
+        "VLLM_TUNED_CONFIG_FOLDER": vllm_setup.tuning_tables(),
+    }
+    for name, value in settings.items():
         os.environ.setdefault(name, value)
-    with tempfile.TemporaryDirectory() as model, tempfile.TemporaryDirectory() as tables:
-        lend_tuning_tables(Path(tables))
+    with tempfile.TemporaryDirectory() as model:
         engine = Engine(Path(model), format, options)
         with contextlib.suppress(EOFError):
             while True:

@@ -1,0 +1,1 @@
+"""The race: whole MoE layers, timed beside other libraries' kernels."""

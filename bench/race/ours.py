@@ -1,0 +1,125 @@
+"""moe_kernels as an entrant. It is imported late, so that each process can choose its checkout."""
+
+import inspect
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from .cases import CASES, DEVICE
+from .formats import FORMATS, Matrix
+from .weights import Layer, Shared, random_layer
+
+if TYPE_CHECKING:
+    from moe_kernels import ExpertWeights, FusedMoE
+
+
+class Unserved(Exception):
+    """A case that this version of the package cannot run."""
+
+
+def import_from(checkout: Path) -> None:
+    sys.path.insert(0, str(checkout))
+    import moe_kernels
+
+    if Path(moe_kernels.__file__).parent != checkout / "moe_kernels":
+        raise ImportError(f"expected moe_kernels from {checkout}, got {moe_kernels.__file__}")
+
+
+def offered(owner: object, name: str, what: str) -> Any:
+    if not hasattr(owner, name):
+        raise Unserved(f"this version has no {what}")
+    return getattr(owner, name)
+
+
+class PlainSharedExpert(torch.nn.Module):
+    """A shared expert in plain PyTorch, with bf16 weights."""
+
+    def __init__(self, shared: Shared) -> None:
+        super().__init__()
+        self.w13, self.w2 = shared.w13.expert(0).bfloat16(), shared.w2.expert(0).bfloat16()
+        self.gate = shared.gate
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        gate, up = (x @ self.w13.T).chunk(2, -1)
+        out = (torch.nn.functional.silu(gate) * up) @ self.w2.T
+        return out if self.gate is None else out * (x @ self.gate[:, None]).sigmoid()
+
+
+def weights(m: Matrix) -> "ExpertWeights":
+    from moe_kernels import ExpertWeights
+
+    if m.format == "bf16":
+        return ExpertWeights.dense(m.data, bias=m.bias)
+    make = offered(ExpertWeights, m.format.partition("-")[0], f"{m.format} weights")
+    scales = (m.scale,) if m.global_scale is None else (m.scale, m.global_scale)
+    options = {} if m.zero_point is None else {"zero_point": m.zero_point}
+    return make(m.data, *scales, bias=m.bias, **options)
+
+
+def fused_moe(layer: Layer, **options: Any) -> "FusedMoE":
+    """`options` are those of `FusedMoE`."""
+    import moe_kernels
+    from moe_kernels import Activation, FusedMoE, Routing
+
+    case, recipe, shared = layer.case, layer.case.recipe, layer.shared
+    if shared and hasattr(moe_kernels, "SharedExpert"):
+        shared = moe_kernels.SharedExpert(weights(shared.w13), weights(shared.w2), gate=shared.gate)
+    elif shared:
+        shared = PlainSharedExpert(shared)
+    groups = {"groups": recipe.groups, "top_groups": recipe.top_groups}
+    return FusedMoE(
+        weights(layer.w13),
+        weights(layer.w2),
+        Routing(case.top_k, scoring=recipe.scoring, scale=recipe.scale, bias=layer.score_bias, **groups),
+        activation=Activation(recipe.activation, limit=recipe.limit),
+        router=layer.router,
+        shared_expert=shared,
+        activation_precision=FORMATS[case.format].activations,
+        **options,
+    )
+
+
+def named(case: str, backend: str = "auto") -> "FusedMoE":
+    """A case as our layer, for the other benchmarks."""
+    with DEVICE:
+        layer = random_layer(CASES[case])
+    return fused_moe(layer, backend=backend)
+
+
+def moe_kernels_layer(layer: Layer, backend: str) -> Callable:
+    """`moe_kernels:BACKEND`, with `+sm_80` for another chip's kernels or `+unordered` for atomic sums."""
+    backend, *flags = backend.split("+")
+    for flag in flags:
+        if flag.startswith("sm_"):
+            os.environ["MOE_KERNELS_CHIP"] = flag
+        elif flag != "unordered":
+            raise Unserved(f"there is no option +{flag}")
+    import moe_kernels
+
+    case = layer.case
+    if case.capacity:
+        batched = offered(moe_kernels, "batched_experts", "batched rows")
+        w13, w2 = (weights(m).prepare(backend=backend) for m in (layer.w13, layer.w2))
+        options = {} if backend == "auto" else {"backend": backend}
+        return lambda x, scale, counts, rows: batched(
+            x, w13, w2, counts, x_scale=scale, expected_rows=int(rows), **options
+        )
+    lora = offered(moe_kernels, "ExpertLoRA", "LoRA")(*layer.lora) if layer.lora else None
+    options = {"deterministic": False} if "unordered" in flags else {}
+    if options.keys() - inspect.signature(moe_kernels.FusedMoE).parameters.keys():
+        raise Unserved("this version has no unordered sums")
+    try:
+        moe = fused_moe(layer, backend=backend, **options)
+    except (ValueError, moe_kernels.Declined) as refusal:
+        raise Unserved(f"this version refuses the layer: {refusal}") from refusal
+    if case.ranks > 1:
+        expert_map = torch.arange(case.experts, dtype=torch.int32)
+        expert_map[case.local_experts :] = -1
+        return lambda x, logits: moe(x, logits, expert_map=expert_map)
+    if layer.lora:
+        return lambda x, logits, ids: moe(x, logits, lora=lora, lora_ids=ids)
+    return moe
