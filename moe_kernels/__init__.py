@@ -2,18 +2,17 @@
 
 from typing import TYPE_CHECKING
 
-from .activation import Activation
-from .backend import Declined
-from .dispatch import FallbackWarning
+from . import compat
+from .common.errors import Declined, FallbackWarning
 from .functional import fused_experts, fused_moe
-from .gemm import grouped_mm
+from .gemm import grouped_gemm, grouped_mm
 from .layer import FusedMoE
-from .lists import grouped_gemm
-from .plan import expert_plan
-from .routing import Routing
+from .reference.plan import expert_plan
+from .spec.activation import Activation
+from .spec.routing import Routing
+from .spec.weights import ExpertWeights
+from .spec.workspace import workspace_bytes
 from .version import __version__
-from .weights import ExpertWeights
-from .workspace import workspace_bytes
 
 __all__ = [
     "Activation",
@@ -31,6 +30,8 @@ __all__ = [
     "tune",
     "workspace_bytes",
 ]
+
+compat.install_old_modules()
 
 if TYPE_CHECKING:
     from .tuning import tune

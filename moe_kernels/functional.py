@@ -2,24 +2,24 @@
 
 import torch
 
-from . import ops
-from .activation import SILU, Activation
-from .autocast import autocast, is_autocasting
-from .checks import FLOATS, check_tensor, check_type, check_width
-from .dispatch import resolve
+from .common.checks import FLOATS, check_tensor, check_type, check_width
+from .common.torch_internals import is_autocasting
 from .reference import routing as reference
-from .routing import Routing
-from .runner import Options, runner_for
-from .weights import ExpertWeights
+from .runtime import ops
+from .runtime.autocast import autocast
+from .runtime.dispatch import resolve
+from .runtime.runner import layer_runner
+from .spec.activation import SILU, Activation
+from .spec.problems import Options
+from .spec.routing import Routing
+from .spec.tokens import Chosen, Scored
+from .spec.weights import ExpertWeights
 
 
 def route(routing: Routing, router_logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    check_tensor(
-        "router_logits", router_logits, FLOATS, device=None if routing.bias is None else routing.bias.device
-    )
-    return reference.route(
-        routing.spec(check_width("router_logits", router_logits)), router_logits, routing.bias
-    )
+    check_tensor("router_logits", router_logits, FLOATS, device=getattr(routing.bias, "device", None))
+    spec = routing.spec(check_width("router_logits", router_logits))
+    return reference.route(spec, router_logits, routing.bias)
 
 
 def _tokens(x: torch.Tensor, w13: ExpertWeights, w2: ExpertWeights) -> torch.Tensor:
@@ -47,13 +47,13 @@ def fused_moe(
     """Routes `x [..., H]` by `router_logits [..., E]` and sums the experts. Options as in `FusedMoE`."""
     x, experts = _tokens(x, w13, w2), check_width("router_logits", router_logits)
     check_type("routing", routing, Routing)
-    options = Options(
-        activation, routing.weight_input, activation_precision, batch_invariant, resolve(backend)
-    )
+    request = resolve(backend)
+    options = Options(activation, routing.weight_input, activation_precision, batch_invariant, request)
+    tokens = Scored(x, expert_map, router_logits, routing.bias)
     if ops.is_observed(x, router_logits, out):
-        return ops.fused_moe(x, router_logits, w13, w2, routing, options, expert_map, out)
-    runner = runner_for(x.dtype, w13, w2, routing.top_k, routing, experts, options)
-    return runner(x, w13, w2, router_logits, routing.bias, None, None, expert_map, out, workspace)
+        return ops.call_layer(tokens, w13, w2, routing, options, out)
+    runner = layer_runner(x.dtype, w13, w2, routing.top_k, routing, experts, options)
+    return runner.run(tokens, (w13, w2), out, workspace)
 
 
 def fused_experts(
@@ -75,7 +75,7 @@ def fused_experts(
     """Sums the experts `ids [..., k]` under `weights`. An id that names no local expert adds nothing."""
     x, top_k = _tokens(x, w13, w2), check_width("ids", ids)
     options = Options(activation, weight_input, activation_precision, batch_invariant, resolve(backend))
+    tokens = Chosen(x, expert_map, weights, ids)
     if ops.is_observed(x, weights, out):
-        return ops.fused_experts(x, weights, ids, w13, w2, options, expert_map, out)
-    runner = runner_for(x.dtype, w13, w2, top_k, None, 0, options)
-    return runner(x, w13, w2, None, None, weights, ids, expert_map, out, workspace)
+        return ops.call_layer(tokens, w13, w2, None, options, out)
+    return layer_runner(x.dtype, w13, w2, top_k, None, 0, options).run(tokens, (w13, w2), out, workspace)

@@ -1,19 +1,24 @@
-"""The grouped GEMM without the layer."""
+"""Grouped GEMMs without the layer."""
 
 import dataclasses
+from collections.abc import Sequence
+from numbers import Real
+from typing import TYPE_CHECKING
 
 import torch
 
-from . import matmul, ops
-from .activation import ACTIVATIONS, IDENTITY, Activation
-from .autocast import autocast, is_autocasting
-from .checks import FLOATS, check_choice, check_tensor, check_type
-from .dispatch import resolve
-from .weights import ExpertWeights
+from .common.checks import FLOATS, check_tensor, check_type
+from .common.torch_internals import is_autocasting
+from .runtime import lists, ops
+from .runtime.autocast import autocast
+from .runtime.dispatch import resolve
+from .runtime.runner import matmul_runner
+from .spec.activation import Activation, as_activation
+from .spec.tokens import Grouped
+from .spec.weights import ExpertWeights
 
-_ELEMENTWISE = {None: IDENTITY} | {
-    name: Activation(name, gated=False) for name in ACTIVATIONS if name != "swiglu_oai"
-}
+if TYPE_CHECKING:
+    from .cutlass.stock import TileConfig
 
 
 def _as_weights(b: torch.Tensor | ExpertWeights, bias: torch.Tensor | None) -> ExpertWeights:
@@ -55,13 +60,51 @@ def grouped_mm(
     zero. A string `activation` is elementwise; a gated `Activation` halves N.
     """
     check_type("a", a, torch.Tensor)
-    weights = _as_weights(b, bias)
-    if not isinstance(activation, Activation):
-        check_choice("activation", activation, _ELEMENTWISE)
-        activation = _ELEMENTWISE[activation]
+    weights, activation = _as_weights(b, bias), as_activation(activation)
     if is_autocasting():
         a = autocast(a, weights)
     if out_dtype is None:
         out_dtype = out.dtype if isinstance(out, torch.Tensor) else a.dtype
-    run = ops.grouped_mm if ops.is_observed(a, weights.data, bias, out) else matmul.run
-    return run(a, weights, offs, activation, out_dtype, out, resolve(backend))
+    tokens, request = Grouped(a, offs), resolve(backend)
+    if ops.is_observed(a, weights.data, bias, out):
+        arguments = ops.matmul_arguments(tokens, weights, activation, out_dtype, request)
+        return ops.deliver(torch.ops.moe_kernels.grouped_mm(*arguments), out)
+    return matmul_runner(tokens, weights, activation, out_dtype, request).run(tokens, (weights,), out)
+
+
+def grouped_gemm(
+    As: Sequence[torch.Tensor],
+    Bs: Sequence[torch.Tensor],
+    Cs: Sequence[torch.Tensor] | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 0.0,
+    activation: Activation | str | None = None,
+    backend: str = "auto",
+    config: "TileConfig | None" = None,
+) -> list[torch.Tensor]:
+    """`activation(alpha * A @ B + beta * C)` for each `A [M, K]`, `B [K, N]` and `C [M, N]`.
+
+    Sizes and strides are free; all have one dtype, except that e4m3 operands go with a bf16 `C` and
+    result. `Cs` is not read if `beta` is zero. `config` pins one of `cutlass.stock.tile_configs()`.
+    """
+    tensors: list[torch.Tensor] = []
+    for name, matrices in (("As", As), ("Bs", Bs), ("Cs", Cs))[: 2 if Cs is None else 3]:
+        if not isinstance(matrices, Sequence):
+            raise TypeError(f"{name}: expected a list of tensors, got {type(matrices).__name__}")
+        if len(matrices) != len(As):
+            raise ValueError(f"{name}: expected {len(As)} tensors, as As has, got {len(matrices)}")
+        tensors += matrices
+    for name, number in (("alpha", alpha), ("beta", beta)):
+        if not isinstance(number, (float, int, Real)):  # the first two are much quicker to test
+            raise TypeError(f"{name}: expected a number, got {type(number).__name__}")
+    if beta and Cs is None:
+        raise ValueError(f"Cs: expected a list of tensors for beta={beta}, got None")
+    if (activation := as_activation(activation)).gated:
+        raise ValueError("activation: expected an elementwise one; pass gated=False, or use grouped_mm")
+    backend, count, alpha, beta = lists.request(backend, config), len(As), float(alpha), float(beta)
+    if not count:
+        return []
+    if not beta:
+        del tensors[2 * count :]
+    return lists.run(tensors, count, alpha, beta, activation, backend, config)

@@ -8,16 +8,19 @@ import torch
 from torch import nn
 from torch.nn.functional import linear, pad
 
-from . import dispatch, ops
-from .activation import SILU, Activation
-from .autocast import autocast, is_autocasting
-from .backend import Declined
-from .checks import FLOATS, check_tensor, check_type, check_width
-from .memory import has_values
-from .routing import Routing
-from .runner import Options, Runner
-from .state import ExpertState, Parts
-from .weights import ExpertWeights
+from .common.checks import FLOATS, check_tensor, check_type, check_width, dtype_name
+from .common.errors import Declined
+from .common.memory import has_values
+from .common.torch_internals import is_autocasting
+from .runtime import dispatch, ops
+from .runtime.autocast import autocast
+from .runtime.runner import Runner
+from .runtime.state import ExpertState, Parts
+from .spec.activation import SILU, Activation
+from .spec.problems import Options
+from .spec.routing import Routing
+from .spec.tokens import Chosen, Scored
+from .spec.weights import ExpertWeights
 
 _FIXED_HEIGHT = 64
 
@@ -125,7 +128,8 @@ class FusedMoE(ExpertState):
         workspace: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """`x` is `[..., H]` and `router_logits` `[..., E]`. The result is like `x`."""
-        check_type("x", x, torch.Tensor)
+        if not isinstance(x, torch.Tensor):
+            check_type("x", x, torch.Tensor)
         if router_logits is None:
             if self.router is None:
                 raise ValueError("router_logits: expected a tensor, since this layer has no router, got None")
@@ -135,12 +139,14 @@ class FusedMoE(ExpertState):
         if is_autocasting():
             x = autocast(x, self._parts.w13)
         if ops.is_observed(x, router_logits, out):
-            y = ops.fused_moe(x, router_logits, *self._traced(), self._options, expert_map, out)
+            w13, w2, routing = self._traced()
+            tokens = Scored(x, expert_map, router_logits, routing.bias)
+            y = ops.call_layer(tokens, w13, w2, routing, self._options, out)
         else:
             w13, w2, routing = self._current()
             call = x.dtype, routing.top_k, experts
             runner = self._runners.get(call) or self._runner(*call)
-            y = runner(x, w13, w2, router_logits, routing.bias, None, None, expert_map, out, workspace)
+            y = runner.run(Scored(x, expert_map, router_logits, routing.bias), (w13, w2), out, workspace)
         return y if shared is None else y.add_(shared)
 
     def _beside(self, module: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor) -> torch.Tensor:
@@ -160,17 +166,18 @@ class FusedMoE(ExpertState):
         workspace: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """The routed experts alone, for routing done elsewhere. An id that names none adds nothing."""
-        check_type("x", x, torch.Tensor)
+        if not isinstance(x, torch.Tensor):
+            check_type("x", x, torch.Tensor)
         top_k = check_width("ids", ids)
         if is_autocasting():
             x = autocast(x, self._parts.w13)
+        tokens = Chosen(x, expert_map, weights, ids)
         if ops.is_observed(x, weights, out):
-            w13, w2, _ = self._traced()
-            return ops.fused_experts(x, weights, ids, w13, w2, self._options, expert_map, out)
+            return ops.call_layer(tokens, *self._traced(), self._options, out)
         w13, w2, _ = self._current()
         call = x.dtype, top_k, 0
         runner = self._runners.get(call) or self._runner(*call)
-        return runner(x, w13, w2, None, None, weights, ids, expert_map, out, workspace)
+        return runner.run(tokens, (w13, w2), out, workspace)
 
     def explain(self, *, tokens: int = 1) -> str:
         """What runs for this many tokens, and why each faster back end declined. The text is unstable.
@@ -188,7 +195,7 @@ class FusedMoE(ExpertState):
 
     def _explain(self, runner: Runner, tokens: int) -> str:
         choice, problem = runner.choice, runner.problem
-        call = f"{str(problem.dtype).removeprefix('torch.')}, top-{problem.top_k}"
+        call = f"{dtype_name(problem.dtype)}, top-{problem.top_k}"
         if tokens > runner.chunk:
             call += f", in chunks of at most {runner.chunk} tokens"
         lines = [f"{choice.backend}: {choice.served.describe(max(1, min(tokens, runner.chunk)))} ({call})"]

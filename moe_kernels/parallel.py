@@ -7,10 +7,10 @@ from torch import distributed, nn
 
 from .checkpoint.files import PathLike
 from .checkpoint.pretrained import Checkpoint
-from .checks import FLOATS, check_choice, check_tensor
-from .formats import as_checkpoint
+from .common.checks import FLOATS, check_choice, check_tensor
 from .layer import FusedMoE
-from .partition import Part, cut_w2, cut_w13
+from .spec.partition import Part, cut_w2, cut_w13
+from .spec.weights import as_checkpoint
 
 __all__ = ["ShardedMoE", "shard"]
 
@@ -131,22 +131,11 @@ def shard(
     part, (experts, _, width) = _part(group, by, tokens), layer.w2.shape
     if by == "experts":
         mine = part.experts(experts)
-        w13, w2 = (
-            w.map(lambda tensor: tensor[mine.start : mine.stop].clone()) for w in (layer.w13, layer.w2)
-        )
+        w13, w2 = (w.map(lambda stack: stack[mine.start : mine.stop].clone()) for w in (layer.w13, layer.w2))
     else:
         channels = part.channels(width, layer.w2.format)
         w13 = cut_w13(as_checkpoint(layer.w13), channels, gated=layer.activation.gated)
         w2 = cut_w2(as_checkpoint(layer.w2), channels)
-    local = FusedMoE(
-        w13,
-        w2,
-        layer.routing,
-        activation=layer.activation,
-        router=layer.router,
-        shared_expert=layer.shared_expert,
-        backend=layer._requested,
-        activation_precision=layer.activation_precision,
-        batch_invariant=layer.batch_invariant,
-    )
+    kept = ("activation", "router", "shared_expert", "activation_precision", "batch_invariant")
+    local = FusedMoE(w13, w2, layer.routing, backend=layer._requested, **{n: getattr(layer, n) for n in kept})
     return ShardedMoE(local, experts, part, group, tokens)

@@ -53,16 +53,16 @@ def test_wrong_results_errors_and_crashes_are_told_apart(capsys, tmp_path, monke
         import os, signal, torch
         from moe_kernels.reference.experts import Layer
 
-        def faulty(self, call, right=Layer.__call__):
-            right(self, call)
+        def faulty(self, tokens, stacks, out, workspace, right=Layer.__call__):
+            right(self, tokens, stacks, out, workspace)
             print("noise", end="")
-            if call.x.dtype == torch.float16:
-                call.out.mul_(1.05)
-            elif call.w2.format == "dense":
-                call.out[0, 0] = torch.nan
-            elif call.w2.format == "nvfp4":
+            if out.dtype == torch.float16:
+                out.mul_(1.05)
+            elif stacks[1].format == "dense":
+                out[0, 0] = torch.nan
+            elif stacks[1].format == "nvfp4":
                 os.kill(os.getpid(), signal.SIGKILL)
-            elif call.w2.format == "mxfp4":
+            elif stacks[1].format == "mxfp4":
                 raise RuntimeError("illegal address")
 
         Layer.__call__ = faulty

@@ -4,6 +4,7 @@ import torch
 
 from moe_kernels import ExpertWeights
 from moe_kernels.formats import e2m1, fragments
+from moe_kernels.spec.weights import as_checkpoint, repack
 
 QUANTIZATION_ERROR = {
     "fp8-tensor": 0.03,
@@ -37,7 +38,7 @@ def test_e2m1_rounds_ties_to_even_and_saturates():
 @pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
 def test_fragments_unpack_to_the_checkpoint(format, interleaved, device):
     weights = oracle.random_weights(format, 3, 44, 160, interleaved=interleaved, device=device)
-    restored = fragments.unpack(fragments.pack(weights)).tensors()
+    restored = as_checkpoint(repack(weights)).tensors()
     assert restored.keys() == weights.tensors().keys()
     for name, tensor in weights.tensors().items():
         assert torch.equal(restored[name].view(torch.uint8), tensor.view(torch.uint8)), name
@@ -50,11 +51,9 @@ def test_fragments_refuse_what_they_would_round():
     )
     for low, layout in ((103, fragments.LAYOUT), (102, fragments.BF16_LAYOUT)):
         scale[0, 0, 0] = low
-        assert fragments.pack(ExpertWeights.mxfp4(data, scale)).layout == layout
+        assert repack(ExpertWeights.mxfp4(data, scale)).layout == layout
     scale[0, 0, 0] = 20
     with pytest.raises(fragments.Inexact, match=r"span 2\^107"):
-        fragments.pack(ExpertWeights.mxfp4(data, scale))
+        repack(ExpertWeights.mxfp4(data, scale))
     with pytest.raises(fragments.Inexact, match="negative or NaN"):
-        fragments.pack(
-            ExpertWeights.nvfp4(data, torch.full((1, 8, 4), -1.0).to(torch.float8_e4m3fn), torch.ones(1))
-        )
+        repack(ExpertWeights.nvfp4(data, torch.full((1, 8, 4), -1.0).to(torch.float8_e4m3fn), torch.ones(1)))

@@ -16,12 +16,13 @@ import shutil
 from pathlib import Path
 
 import problems
-from moe_kernels.cutlass import build, config, source
+from moe_kernels.cutlass.sm90 import kernels, source
+from moe_kernels.jit import build
 
 assert build.CSRC.is_relative_to(Path.cwd() / "site"), build.CSRC
 if shutil.which("nvcc"):
     problem = problems.layer("dense", 8, 256, 256, 2)
-    print("built", build.library_for(source.layer_source(problem, config.layer_kernels(problem))).name)
+    print("built", build.library_for(source.layer_source(problem, kernels.layer_kernels(problem))).name)
 else:
     print("no nvcc: no kernel was compiled")
 PYTHON

@@ -2,7 +2,7 @@
 // layout, and dense.cuh the interface.
 #pragma once
 
-#include "../common.cuh"
+#include "common/device.cuh"
 
 namespace moe {
 
@@ -14,7 +14,7 @@ struct Fp4 {
   static constexpr float kGain = kNv ? 128.0f : 0.5f;
   static constexpr int kRowsPerLine = 8;
   static constexpr int kCodeBytes = 512, kScaleBytes = 128 / kGroup;  // of a block, and of each of its rows
-  static constexpr int kStageK = 128, kStageLineBytes = kCodeBytes + 8 * kScaleBytes;
+  static constexpr int kChunkK = 128, kChunkBytes = kCodeBytes + 8 * kScaleBytes;
   static constexpr bool kDecoded = true;
   static constexpr int kUnitK = 128, kRun = 2;
 
@@ -61,15 +61,15 @@ struct Fp4 {
     }
   };
 
-  struct TileRow : Row {
-    MOE_DEVICE explicit TileRow(const uint8_t* block)
+  struct SharedRow : Row {
+    MOE_DEVICE explicit SharedRow(const uint8_t* block)
         : Row{reinterpret_cast<const uint4*>(block)[lane_id()], Row::scales_in(block)} {}
   };
 
-  struct StripRow : Row {
+  struct GlobalRow : Row {
     MOE_DEVICE void load(const uint8_t* line, int unit) {
-      this->codes = load_streaming(line + unit * kStageLineBytes + 16 * lane_id());
-      this->scales = Row::scales_in(line + unit * kStageLineBytes);
+      this->codes = load_streaming(line + unit * kChunkBytes + 16 * lane_id());
+      this->scales = Row::scales_in(line + unit * kChunkBytes);
     }
   };
 };

@@ -6,24 +6,11 @@
 #include <cuda_fp8.h>
 
 #include <algorithm>
-#include <cstring>
 
 #include "problem.hpp"
 #include "rows.hpp"
 
 namespace moe::stock {
-
-struct BlockArguments {
-  Device device;
-  Scratch scratch;
-  int64_t operation;  // an index in `Blocks`
-  Rows rows;
-  int64_t k;
-  void* plain;  // the side of the conversion that has no swizzle
-  void* data;
-  uint8_t* scales;
-  const float* global_scales;  // [groups]
-};
 
 struct Block {
   int64_t group, index, scale_row, column;  // `index` and `column` count blocks
@@ -40,7 +27,7 @@ __device__ inline float from_e4m3(uint8_t bits) {
 
 // To bf16, which holds each product of a value and its scale exactly.
 struct DecodeNvfp4 {
-  static __device__ void apply(const BlockArguments& args, const Block& block) {
+  static __device__ void apply(const BlockArgs& args, const Block& block) {
     const uint64_t codes = static_cast<const uint64_t*>(args.data)[block.index];
     // Placed at the foot of a half's exponent, a code reads as its value times 2^-14.
     const float scale =
@@ -57,7 +44,7 @@ struct DecodeNvfp4 {
 };
 
 struct DecodeMxfp8 {
-  static __device__ void apply(const BlockArguments& args, const Block& block) {
+  static __device__ void apply(const BlockArgs& args, const Block& block) {
     const auto in = static_cast<const Sixteen<uint8_t>*>(args.data)[block.index];
     const uint32_t exponent = args.scales[swizzled(block.scale_row, block.column / 2, args.k / 32)];
     // 0 means 2^-127 and 255 means NaN: both have the top bit of a float's mantissa.
@@ -78,7 +65,7 @@ struct QuantizeNvfp4 {
            (y > 0.25f) + (y >= 0.75f) + (y > 1.25f) + (y >= 1.75f) + (y > 2.5f) + (y >= 3.5f) + (y > 5.f);
   }
 
-  static __device__ void apply(const BlockArguments& args, const Block& block) {
+  static __device__ void apply(const BlockArgs& args, const Block& block) {
     const auto in = static_cast<const Sixteen<Element>*>(args.plain)[block.index];
     float largest = 0;
 #pragma unroll
@@ -96,7 +83,7 @@ struct QuantizeNvfp4 {
 };
 
 struct SwizzleNvfp4 {
-  static __device__ void apply(const BlockArguments& args, const Block& block) {
+  static __device__ void apply(const BlockArgs& args, const Block& block) {
     args.scales[swizzled(block.scale_row, block.column, args.k / 16)] =
         static_cast<const uint8_t*>(args.plain)[block.index];
   }
@@ -106,9 +93,9 @@ constexpr int kBlockThreads = 256;
 
 // `ctas` CTAs share each group.
 template <class Operation>
-__global__ void __launch_bounds__(kBlockThreads) for_each_block(BlockArguments args, int ctas) {
+__global__ void __launch_bounds__(kBlockThreads) for_each_block(BlockArgs args, int ctas) {
   const int group = blockIdx.x / ctas;
-  const Span span = args.rows.span(group);
+  const Span span = span_of(args.rows, group);
   const int64_t columns = args.k / 16, stride = int64_t{ctas} * kBlockThreads;
   for (int64_t i = blockIdx.x % ctas * kBlockThreads + threadIdx.x; i < span.count * columns; i += stride)
     Operation::apply(args, {group, span.first * columns + i, span.first_scale + i / columns, i % columns});
@@ -118,27 +105,19 @@ template <class Operation>
 struct ForEachBlock {
   static void load() { allow_shared_memory(for_each_block<Operation>, 0); }
 
-  static void run(const BlockArguments& args) {
+  static void run(const BlockArgs& args) {
     const int64_t groups = args.rows.groups, blocks = args.rows.rows * (args.k / 16);
-    const int ctas = std::min(blocks / (groups * kBlockThreads) + 1, 8 * args.device.sms);
-    for_each_block<Operation><<<ctas * groups, kBlockThreads, 0, args.device.stream>>>(args, ctas);
+    const int ctas = std::min(blocks / (groups * kBlockThreads) + 1, 8 * args.sms);
+    for_each_block<Operation><<<ctas * groups, kBlockThreads, 0, args.stream>>>(args, ctas);
     check(cudaGetLastError());
   }
 };
 
-struct Blocks {
-  // In the order of _OPERATIONS in cutlass/stock/blocks.py.
-  using All = Variants<ForEachBlock<DecodeNvfp4>, ForEachBlock<DecodeMxfp8>, ForEachBlock<SwizzleNvfp4>,
-                       ForEachBlock<QuantizeNvfp4<__nv_bfloat16>>, ForEachBlock<QuantizeNvfp4<__half>>,
-                       ForEachBlock<QuantizeNvfp4<float>>>;
-
-  static void load() { All::load(); }
-
-  static void run(const char* bytes) {
-    BlockArguments args;
-    std::memcpy(&args, bytes, sizeof(args));
-    All::run(args.operation, args);
-  }
+// In the order of `Conversion`.
+struct Blocks : Variants<ForEachBlock<DecodeNvfp4>, ForEachBlock<DecodeMxfp8>, ForEachBlock<SwizzleNvfp4>,
+                         ForEachBlock<QuantizeNvfp4<__nv_bfloat16>>, ForEachBlock<QuantizeNvfp4<__half>>,
+                         ForEachBlock<QuantizeNvfp4<float>>> {
+  static void run(const BlockArgs& args) { Variants::run(static_cast<int64_t>(args.conversion), args); }
 };
 
 }  // namespace moe::stock

@@ -2,6 +2,7 @@
 #pragma once
 
 // clang-format off: CUTLASS would include the driver's types inside its namespace, and needs CuTe first
+#include <cuda.h>
 #include "problem.hpp"
 
 #include <cute/tensor.hpp>
@@ -57,8 +58,7 @@ struct Collective {
   };
   using Kernel =
       std::conditional_t<std::is_same_v<typename Config::Arch, cutlass::arch::Sm120>, Renamed, Stock>;
-  static_assert(Kernel::SharedStorageSize <= Config::kSharedBytes,
-                "tiles.py underestimates the shared memory");
+  static_assert(Kernel::SharedStorageSize <= Config::kSharedBytes, "Python underestimates the shared memory");
 
   using Scales = cutlass::detail::Sm1xxBlockScaledConfig<kScaled ? Config::kScaleBlock : 16>;
 

@@ -2,29 +2,18 @@
 #pragma once
 
 #include <cmath>
-#include <cstring>
 
 #include "problem.hpp"
 #include "rows.hpp"
 
 namespace moe::stock {
 
-struct GroupArguments {
-  Device device;
-  Scratch scratch;
-  Rows rows;
-  int64_t n, k;
-  char *a, *b, *d, *a_scales, *b_scales;
-  const float* alphas;                    // [groups], or null
-  const int64_t *ab_strides, *c_strides;  // what the caller believes k and n to be, or null
-};
-
 // A group whose description does not fit the tensors cannot raise an error, so its result is NaN.
 template <class Config, class Table>
-__global__ void describe_groups(Table table, GroupArguments args) {
+__global__ void describe_groups(Table table, GroupArgs args) {
   const int group = blockIdx.x * blockDim.x + threadIdx.x;
   if (group >= table.count) return;
-  const Span span = args.rows.span(group);
+  const Span span = span_of(args.rows, group);
   const int n = args.n, k = args.k;
   const int* sizes = args.rows.sizes;
   const bool fits = !args.ab_strides || (args.ab_strides[group] == k && args.c_strides[group] == n &&
@@ -49,13 +38,12 @@ struct GroupsOf {
 
   static void load() { Gemm::load(), allow_shared_memory(describe_groups<Config, Table>, 0); }
 
-  static void run(const char* bytes) {
-    GroupArguments args;
-    std::memcpy(&args, bytes, sizeof(args));
-    const Table table(args.scratch, args.rows.groups);
-    describe_groups<Config><<<(table.count + 127) / 128, 128, 0, args.device.stream>>>(table, args);
+  static void run(const GroupArgs& args) {
+    Scratch scratch{args.scratch, args.scratch_bytes};
+    const Table table(scratch, args.rows.groups);
+    describe_groups<Config><<<(table.count + 127) / 128, 128, 0, args.stream>>>(table, args);
     check(cudaGetLastError());
-    Gemm::run(table, {}, args.scratch, args.device);
+    Gemm::run(table, {}, scratch, args);
   }
 };
 

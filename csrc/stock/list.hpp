@@ -2,21 +2,11 @@
 #pragma once
 
 #include <algorithm>
-#include <cstring>
 #include <vector>
 
 #include "problem.hpp"
 
 namespace moe::stock {
-
-// Followed by every problem's six sizes, as in `Problem`, then the addresses of all As, Bs, Cs and Ds.
-struct ListArguments {
-  Device device;
-  Scratch scratch;
-  int count;
-  Epilogue epilogue;
-};
-static_assert(sizeof(ListArguments) == 56);
 
 constexpr int kBatch = 64;  // problems that fit in 4 KiB of parameters
 
@@ -33,10 +23,8 @@ template <class Gemm>
 struct ListOf {
   static void load() { Gemm::load(), allow_shared_memory(describe_batch<typename Gemm::Table>, 0); }
 
-  static void run(const char* bytes) {
-    ListArguments args;
-    std::memcpy(&args, bytes, sizeof(args));
-    const auto* sizes = reinterpret_cast<const int*>(bytes + sizeof(args));
+  static void run(const ListArgs& args) {
+    const auto* sizes = reinterpret_cast<const int*>(&args + 1);
     const auto* address = reinterpret_cast<void* const*>(sizes + 6 * args.count);
     std::vector<Problem> problems;
     problems.reserve(args.count);
@@ -48,15 +36,16 @@ struct ListOf {
     // Tiles are dealt out in turn, so this gives every SM a like share of the long ones.
     std::sort(problems.begin(), problems.end(), [](const auto& x, const auto& y) { return x.k > y.k; });
 
-    const typename Gemm::Table table(args.scratch, problems.size());
+    Scratch scratch{args.scratch, args.scratch_bytes};
+    const typename Gemm::Table table(scratch, problems.size());
     for (int first = 0; first < table.count; first += kBatch) {
       const int count = std::min(kBatch, table.count - first);
       Batch batch;
       std::copy_n(&problems[first], count, batch.problems);
-      describe_batch<<<1, count, 0, args.device.stream>>>(table, first, batch);
+      describe_batch<<<1, count, 0, args.stream>>>(table, first, batch);
     }
     check(cudaGetLastError());
-    Gemm::run(table, args.epilogue, args.scratch, args.device);
+    Gemm::run(table, args.epilogue, scratch, args);
   }
 };
 

@@ -30,7 +30,7 @@ struct Multistage {
       Shape<kLarge ? 64 : kM / 2, kLarge ? 64 : kN / 2, kK>, Shape<16, 8, 16>, Output,
       cutlass::gemm::threadblock::GemmBatchedIdentityThreadblockSwizzle, Config::kStages>::GemmKernel;
   static constexpr int kSharedBytes = sizeof(typename Kernel::SharedStorage);
-  static_assert(kSharedBytes <= Config::kSharedBytes, "tiles.py underestimates the shared memory");
+  static_assert(kSharedBytes <= Config::kSharedBytes, "Python underestimates the shared memory");
 
   struct Table {
     int count;
@@ -59,7 +59,7 @@ struct Multistage {
                                                         Kernel::kThreadCount, kSharedBytes));
     const int ctas = resident * device.sms;
     typename Output::Params output(epilogue.alpha, epilogue.beta);
-    static_cast<Activation&>(output) = epilogue.activation;
+    static_cast<Elementwise&>(output) = epilogue.activation;
     const auto data = [](const auto& matrices) { return reinterpret_cast<Element**>(matrices.data); };
     const typename Kernel::Arguments arguments(table.shapes, table.count, ctas, output, data(table.a),
                                                data(table.b), data(table.c), data(table.d), table.a.strides,

@@ -2,7 +2,7 @@
 // Asking Python for the same facts takes longer than the GPU takes to multiply. Host code; hold the GIL.
 #pragma once
 
-#include <cstdint>
+#include "args.hpp"
 
 namespace moe::stock {
 
@@ -15,16 +15,6 @@ struct DLTensor {
   uint64_t byte_offset;
 };
 
-struct ReadArguments {
-  int (*view)(void* object, DLTensor* out);  // on failure it leaves a Python exception
-  void* (*item)(void* list, int64_t index);
-  int64_t k_major, dtype, c_dtype;
-  void* list;  // all As, all Bs, and all Cs if there are three operands
-  int64_t count, operands;
-};
-
-constexpr int64_t kMaxSide = INT32_MAX - 1023;  // rounded up to a tile, a side still fits an int
-
 // The distance between a matrix's lines, or 0 unless each is whole aligned pieces of 16 bytes.
 inline int leading(const DLTensor& matrix, bool transposed) {
   const int64_t length = matrix.shape[!transposed], step = 128 / (matrix.dtype >> 8 & 255);
@@ -35,14 +25,16 @@ inline int leading(const DLTensor& matrix, bool transposed) {
 
 // Writes the sizes and the operands' addresses as list.hpp takes them. False if the tensors do not fit
 // together, or a kernel cannot read one in place.
-inline bool read_list(const ReadArguments* args, int* sizes) {
+inline bool read_list(const ReadArgs* args, int* sizes) {
   auto* addresses = reinterpret_cast<void**>(sizes + 6 * args->count);
+  const auto view = reinterpret_cast<int (*)(void*, DLTensor*)>(args->view);  // may leave a Python exception
+  const auto item = reinterpret_cast<void* (*)(uintptr_t, int64_t)>(args->item);
   int64_t device = 0;
   for (int64_t i = 0; i < args->count; ++i, sizes += 6) {
     DLTensor matrices[3];
     for (int j = 0; j < args->operands; ++j) {
       DLTensor& matrix = matrices[j];
-      if (args->view(args->item(args->list, j * args->count + i), &matrix)) return false;
+      if (view(item(args->list, j * args->count + i), &matrix)) return false;
       if (i + j == 0) device = matrix.device;
       if (matrix.rank != 2 || matrix.device != device ||
           matrix.dtype != (j < 2 ? args->dtype : args->c_dtype))

@@ -1,7 +1,7 @@
 // Groups of consecutive rows, known only on the device, and where their block scales lie.
 #pragma once
 
-#include <cstdint>
+#include "args.hpp"
 
 namespace moe::stock {
 
@@ -18,24 +18,19 @@ struct Span {
   bool sound;                         // it is what was asked for
 };
 
-// Without `offsets`, the rows are split equally, and a group whose m is zero is left out: that is B.
-struct Rows {
-  int64_t groups, rows, scale_rows;
-  const int *sizes, *offsets, *scale_offsets;  // [groups, 3] (m, n, k), [groups], [groups]; each may be null
-
-  __device__ Span span(int group) const {
-    const int64_t each = rows / groups, wanted = sizes ? sizes[3 * group] : each;
-    if (wanted <= 0) return {0, 0, 0, true};
-    if (!offsets) return {group * each, each, group * padded_rows(each), true};
-    const int64_t first = offsets[group];
-    if (first < 0 || first >= rows) return {0, 0, 0, false};
-    const int64_t count = min(wanted, rows - first);
-    if (!scale_offsets) return {first, count, 0, count == wanted};
-    const int64_t first_scale = scale_offsets[group], room = scale_rows / 128 * 128;
-    if (first_scale < 0 || first_scale % 128 || first_scale + count > room)
-      return {first, min(count, room), 0, false};
-    return {first, count, first_scale, count == wanted};
-  }
-};
+__device__ inline Span span_of(const Rows& all, int group) {
+  const auto& [groups, rows, scale_rows, sizes, offsets, scale_offsets] = all;
+  const int64_t each = rows / groups, wanted = sizes ? sizes[3 * group] : each;
+  if (wanted <= 0) return {0, 0, 0, true};
+  if (!offsets) return {group * each, each, group * padded_rows(each), true};
+  const int64_t first = offsets[group];
+  if (first < 0 || first >= rows) return {0, 0, 0, false};
+  const int64_t count = min(wanted, rows - first);
+  if (!scale_offsets) return {first, count, 0, count == wanted};
+  const int64_t first_scale = scale_offsets[group], room = scale_rows / 128 * 128;
+  if (first_scale < 0 || first_scale % 128 || first_scale + count > room)
+    return {first, min(count, room), 0, false};
+  return {first, count, first_scale, count == wanted};
+}
 
 }  // namespace moe::stock

@@ -6,11 +6,14 @@ from dataclasses import dataclass
 
 import torch
 
-from ..activation import Activation
-from ..checks import MAX_EXPERTS, MAX_TOP_K
-from ..formats import mxfp4, nvfp4
-from ..routing import Routing
-from ..weights import ExpertWeights
+from ..common.checks import MAX_EXPERTS, MAX_TOP_K
+from ..formats import VARIANTS, dense
+from ..formats.base import CHECKPOINT
+from ..formats.scales import Scaling
+from ..spec.activation import Activation
+from ..spec.projection import Projection
+from ..spec.routing import Routing
+from ..spec.weights import ExpertWeights, allocate
 from .config import Config
 from .families import FAMILIES, Family
 from .files import ModelFiles, PathLike
@@ -19,15 +22,8 @@ from .quantization import Scheme, declared_schemes
 _MAX_LAYERS = 4096
 _EXPERT_KEYS = ("n_routed_experts", "num_local_experts", "num_experts")
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
-_ACTIVATIONS = {
-    "silu": "silu",
-    "swish": "silu",
-    "gelu": "gelu",
-    "gelu_new": "gelu_tanh",
-    "gelu_pytorch_tanh": "gelu_tanh",
-    "relu": "relu",
-    "relu2": "relu2",
-}
+_ACTIVATIONS = {name: name for name in ("silu", "gelu", "relu", "relu2")}
+_ACTIVATIONS |= {"swish": "silu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh"}
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -65,40 +61,31 @@ class ModelDescription:
         """`w13` and `w2` with the shapes, dtypes and scale grids that loading gives, and no values."""
         experts, width = (1, self.shared_intermediate) if shared else (self.experts, self.intermediate)
         with torch.device(device):
-            w13 = self._empty((experts, 2 * width, self.hidden), halves=2)
-            return w13, self._empty((experts, self.hidden, width), halves=1)
+            w13 = allocate(self._projection(experts, 2 * width, self.hidden, gated=True))
+            return w13, allocate(self._projection(experts, self.hidden, width, gated=False))
 
-    def _empty(self, shape: tuple[int, int, int], halves: int) -> ExpertWeights:
-        (experts, n, k), e4m3 = shape, torch.float8_e4m3fn
-        bias = torch.empty(experts, n, dtype=self.dtype) if self._family.biased else None
-        interleaved = self._family.interleaved and halves == 2
-        if self.format == "dense":
-            return ExpertWeights.dense(torch.empty(shape, dtype=self.dtype), bias, interleaved=interleaved)
-        if self.format in ("nvfp4", "mxfp4"):
-            group = nvfp4.GROUP if self.format == "nvfp4" else mxfp4.GROUP
-            parts = [torch.empty(experts, n, k // step, dtype=torch.uint8) for step in (2, group)]
-            parts += [torch.empty(experts, halves)] if self.format == "nvfp4" else []
-            return getattr(ExpertWeights, self.format)(*parts, bias, interleaved=interleaved)
-        scheme = self._schemes[0]
-        block, scale = scheme.block, torch.empty(experts, n if self.format == "fp8-channel" else halves)
-        if block is not None:
-            block = math.gcd(block[0], n // 2) if halves == 2 else block[0], block[1]
-            scale = torch.empty(experts, math.ceil(n / block[0]), math.ceil(k / block[1]))
-        input_scale = torch.empty(experts) if scheme.static_input else None
-        data = torch.empty(shape, dtype=e4m3)
-        return ExpertWeights.fp8(
-            data, scale, bias, block=block, input_scale=input_scale, interleaved=interleaved
+    def _projection(self, experts: int, n: int, k: int, *, gated: bool) -> Projection:
+        scheme = self._schemes[0] if self._schemes else None
+        format = VARIANTS[scheme.format] if scheme else dense.FORMAT
+        granularity, block = format.variants[scheme.format] if scheme else Scaling()
+        if scheme and (block := scheme.block or block) and gated:  # gate and up have grids of their own
+            block = math.gcd(block[0], n // 2), block[1]
+        return Projection(
+            *(format.name, CHECKPOINT, experts, n, k),
+            dtype=format.dtypes[-1] if scheme else self.dtype,
+            granularity="halves" if gated and granularity == "tensor" else granularity,
+            block=block,
+            bias_dtype=self.dtype if self._family.biased else None,
+            static_input=bool(scheme and scheme.static_input and "input_scale" in format.options),
+            interleaved=self._family.interleaved and gated,
         )
 
 
 def _moe_layers(config: Config) -> tuple[int, ...]:
     layers = range(config.count("num_hidden_layers", most=_MAX_LAYERS))
     if "mlp_layer_types" in config:
-        return tuple(
-            i
-            for i, kind in zip(layers, config.get("mlp_layer_types", list), strict=False)
-            if kind == "sparse"
-        )
+        kinds = config.get("mlp_layer_types", list)
+        return tuple(i for i, kind in zip(layers, kinds, strict=False) if kind == "sparse")
     if "moe_layers" in config:
         return tuple(i for i in layers if i in config.get("moe_layers", list))
     step = config.count("decoder_sparse_step", 1) * config.count("interleave_moe_layer_step", 1)

@@ -86,10 +86,5 @@ FAMILIES = {
     "qwen3_next": replace(_QWEN2, renormalize=True),
 }
 # What precedes a layer's number: in a language model, a multimodal one, and one saved without its head.
-STEMS = (
-    "model.layers.",
-    "model.language_model.layers.",
-    "language_model.model.layers.",
-    "layers.",
-    "language_model.layers.",
-)
+_ROOTS = ("model.", "model.language_model.", "language_model.model.", "", "language_model.")
+STEMS = tuple(f"{root}layers." for root in _ROOTS)

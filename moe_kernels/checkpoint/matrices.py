@@ -3,12 +3,14 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
-from ..checks import FLOATS
+from ..common.checks import FLOATS
+from ..formats import VARIANTS, traits
 from ..formats.scales import E8M0
-from ..weights import ExpertWeights
+from ..spec.weights import ExpertWeights
 from .files import CheckpointError
 from .quantization import Scheme
 from .tensors import Entry, ModelTensors
@@ -30,8 +32,7 @@ _ROLES = {
     "input_global_scale": "fp4_input_scale",
     "bias": "bias",
 }
-# The roles that each format must have, and may have. FP4 input scales serve FP4 activations alone.
-_NEEDED = {"dense": set(), "fp8": {"scale"}, "nvfp4": {"scale", "global_scale"}, "mxfp4": {"scale"}}
+# The roles that a format may have beside those it needs. FP4 input scales serve FP4 activations alone.
 _OPTIONAL = {"fp8": {"input_scale"}, "nvfp4": {"input_scale", "fp4_input_scale"}}
 
 
@@ -62,18 +63,19 @@ class Matrix:
         """The declared scheme that the tensors follow, or None if they are not quantised."""
         data, format = self.entries["data"], self.format
         roles = {role.replace("divisor", "scale") for role in self.entries} - {"data", "bias"}
-        if missing := _NEEDED[format] - roles:
+        needed = set(traits(format).tensors[1:])
+        if missing := needed - roles:
             raise data.error(f"holds {format} values, but their {min(missing)} is missing")
         for role, entry in self.entries.items():
-            if role.replace("divisor", "scale") in roles - _NEEDED[format] - _OPTIONAL.get(format, set()):
+            if role.replace("divisor", "scale") in roles - needed - _OPTIONAL.get(format, set()):
                 raise entry.error(f"does not belong with {format} weights")
-        if format == "dense":
+        if not needed:
             return None
-        candidates = [scheme for scheme in declared if scheme.format.startswith(format)]
+        candidates = [scheme for scheme in declared if VARIANTS[scheme.format].name == format]
         if not candidates:
             raise data.error(f"holds {format} values, which the model's configuration does not declare")
         for scheme in candidates:
-            if format != "fp8" or self._fits(scheme):
+            if traits(format).float_scale != "scale" or self._fits(scheme):
                 return scheme
         scale = self.entries["scale"]
         raise scale.error(
@@ -87,7 +89,7 @@ class Matrix:
         if scheme.block is not None:
             grid = math.ceil(self.n / scheme.block[0]), math.ceil(self.k / scheme.block[1])
             return sizes == [size for size in grid if size != 1]
-        return sizes == [self.n] if scheme.format == "fp8-channel" else sizes in ([], [self.halves])
+        return sizes == [self.n] if scheme.granularity == "channel" else sizes in ([], [self.halves])
 
     def _entry(self, role: str, expert: int) -> Entry:
         entry = self.entries[role]
@@ -102,7 +104,7 @@ class Matrix:
     def read(self, expert: int, scheme: Scheme | None, dtype: torch.dtype) -> ExpertWeights:
         """Weights `[1, N, K]` on the CPU. `dtype` is that of dense values and biases."""
         stored, format = self._entry("data", expert), self.format
-        k = self.k if format in ("dense", "fp8") else self.k // 2
+        k = self.k // traits(format).packing
         blocked = stored.name.endswith("_blocks")  # gpt-oss: [N, K/32, 16], though its bf16 is transposed
         transposed = self.transposed and not blocked
         wanted = (self.n, k // 16, 16) if blocked else (k, self.n) if transposed else (self.n, k)
@@ -111,9 +113,7 @@ class Matrix:
                 f"expected {list(wanted)} for an expert, from config.json, got {list(stored.shape)}"
             )
         parts = {role: self._entry(role, expert).read() for role in self.entries}
-        parts = {
-            role: (part.T if transposed and part.dim() == 2 else part)[None] for role, part in parts.items()
-        }
+        parts = {role: (t.T if transposed and t.dim() == 2 else t)[None] for role, t in parts.items()}
         try:
             return self._weights(parts | {"data": parts["data"].flatten(2)}, scheme, dtype)
         except ValueError as error:
@@ -125,26 +125,19 @@ class Matrix:
         data, bias = parts["data"], parts["bias"].to(dtype) if "bias" in parts else None
         if scheme is None:
             return ExpertWeights.dense(data.to(dtype), bias, interleaved=self.interleaved)
-        scale = parts["scale"]
-        if scheme.format == "mxfp4":
-            return ExpertWeights.mxfp4(data.view(torch.uint8), scale, bias, interleaved=self.interleaved)
-        if scheme.format == "nvfp4":
-            overall = (
-                parts["global_scale"] if "global_scale" in parts else 1 / parts["global_divisor"].float()
-            )
-            overall = overall.reshape(1, -1).repeat(1, self.halves if overall.numel() == 1 else 1)
-            return ExpertWeights.nvfp4(
-                data.view(torch.uint8), scale, overall, bias, interleaved=self.interleaved
-            )
-        scale = scale.reshape(
-            (1, -1) if scheme.block is None else (1, math.ceil(self.n / scheme.block[0]), -1)
-        )
-        if scheme.format == "fp8-tensor":
-            scale = scale.expand(1, self.halves)
-        input_scale = parts["input_scale"].reshape(1, -1) if "input_scale" in parts else None
-        return ExpertWeights.fp8(
-            data, scale, bias, block=scheme.block, input_scale=input_scale, interleaved=self.interleaved
-        )
+        format, scale, others = VARIANTS[scheme.format], parts["scale"], dict[str, Any]()
+        if format.float_scale == "scale":
+            rows = () if scheme.block is None else (math.ceil(self.n / scheme.block[0]),)
+            scale = scale.reshape(1, *rows, -1)
+            scale = scale.expand(1, self.halves) if scheme.granularity == "tensor" else scale
+        if "global_scale" in format.tensors:
+            whole = parts["global_scale"] if "global_scale" in parts else 1 / parts["global_divisor"].float()
+            others["global_scale"] = whole.reshape(1, -1).repeat(1, self.halves if whole.numel() == 1 else 1)
+        if "input_scale" in parts and "input_scale" in format.options:
+            others["input_scale"] = parts["input_scale"].reshape(1, -1)
+        codes = data.view(format.dtypes[-1])
+        others.update(scale=scale, block=scheme.block)
+        return ExpertWeights._checked(format.name, codes, bias, self.interleaved, **others)
 
 
 def entries_of(tensors: ModelTensors, names: Iterable[str], projection: str) -> dict[str, Entry]:

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
-from ..checks import FLOATS, check_choice
-from ..formats.stored import join
+from ..common.checks import FLOATS, check_choice
+from ..formats import traits
 from ..layer import FusedMoE
-from ..partition import WHOLE, Part, cut_w2, cut_w13, pair_up
-from ..routing import Routing
-from ..weights import ExpertWeights
+from ..spec.partition import WHOLE, Part, cut_w2, cut_w13, pair_up
+from ..spec.routing import Routing
+from ..spec.weights import ExpertWeights, join
 from .description import read_description
 from .families import STEMS
 from .files import CheckpointError, ModelFiles, PathLike
@@ -92,10 +92,8 @@ class Checkpoint:
         if unknown := [name for name in names if name not in known]:
             raise self._tensors[unknown[0]].error("an unknown tensor among the experts' own")
         halves, hidden, interleaved = 2 // len(gate_up), self.model.hidden, self._family.interleaved
-        w13 = [
-            Matrix(e, halves * width, hidden, halves=halves, interleaved=interleaved, **stacking)
-            for e in gate_up
-        ]
+        facts: dict[str, Any] = {"halves": halves, "interleaved": interleaved} | stacking
+        w13 = [Matrix(entries, halves * width, hidden, **facts) for entries in gate_up]
         return w13, Matrix(down, hidden, width, **stacking)
 
     def _routed(self, prefix: str, experts: range) -> dict[int, Expert]:
@@ -189,16 +187,15 @@ class Checkpoint:
         experts, routing, block = part.experts(model.experts), model.routing, prefix + family.block
         found = self._routed(prefix, experts)
         down = found[experts[0]][1]
-        dtype = dtype or (down.entries["data"].dtype if down.format == "dense" else model.dtype)
+        dtype = dtype or (model.dtype if traits(down.format).is_quantized else down.entries["data"].dtype)
         router = self._router(block + family.router, model.experts, device, dtype, family.float32_router)
         if family.score_bias is not None:
             bias = self._unquantized(block + family.score_bias, (model.experts,))
             routing = dataclasses.replace(routing, bias=bias.to(device))
         shared = self._shared_expert(prefix, device, dtype, options)
         weights = self._weights(found, part, device, dtype)
-        return FusedMoE(
-            *weights, routing, router=router, shared_expert=shared, **self._options(down, options)
-        )
+        options = self._options(down, options)
+        return FusedMoE(*weights, routing, router=router, shared_expert=shared, **options)
 
 
 def from_pretrained(
@@ -217,12 +214,10 @@ def from_pretrained(
     Only that layer's shards are downloaded. `dtype` is that of all that is not quantised, by default the
     model's. `device` is torch's default device if not given. The other options are those of `FusedMoE`.
     """
-    return Checkpoint(model, revision).layer(
-        layer,
-        WHOLE,
-        device or torch.get_default_device(),
-        dtype,
-        backend=backend,
-        activation_precision=activation_precision,
-        batch_invariant=batch_invariant,
-    )
+    options = {
+        "backend": backend,
+        "activation_precision": activation_precision,
+        "batch_invariant": batch_invariant,
+    }
+    device = device or torch.get_default_device()
+    return Checkpoint(model, revision).layer(layer, WHOLE, device, dtype, **options)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..formats import fp8, mxfp4, nvfp4
+from ..formats import VARIANTS, fp8, mxfp4, nvfp4
 from .config import Config
 from .files import ModelFiles
 
@@ -13,6 +13,10 @@ class Scheme:
     block: tuple[int, int] | None = None  # of fp8-block
     static_input: bool = False
     weight_only: bool = False  # fp8 weights that were not meant for fp8 activations
+
+    @property
+    def granularity(self) -> str | None:
+        return VARIANTS[self.format].variants[self.format].granularity
 
 
 _MODELOPT = {

@@ -17,14 +17,14 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import nn
 
-from ..activation import Activation
-from ..checks import check_choice
-from ..dispatch import resolve
-from ..formats import FP4_GROUPS
-from ..formats.stored import TENSOR_NAMES
+from ..common.checks import check_choice
+from ..formats import traits
+from ..formats.base import TENSOR_NAMES
 from ..layer import FusedMoE, LinearRouter
-from ..routing import Routing
-from ..weights import ExpertWeights
+from ..runtime.dispatch import resolve
+from ..spec.activation import Activation
+from ..spec.routing import Routing
+from ..spec.weights import ExpertWeights
 from .files import CheckpointError, PathLike, parse_json
 from .gates import AlwaysOn, Router
 from .tensors import Entry, TensorFile
@@ -108,15 +108,14 @@ class _Reader:
         return {name: entry.read().to(self.device) for name, entry in self.entries(prefix).items()}
 
     def weights(self, prefix: str, format: str, block: list[int] | None, interleaved: bool) -> ExpertWeights:
-        check_choice("format", format, ("dense", "fp8", "nvfp4", "mxfp4"))
         entries = self.entries(prefix)
         if "data" not in entries:
             raise ValueError(f"{prefix}data is missing")
         for name in entries:
             check_choice(f"a tensor after {prefix}", name, TENSOR_NAMES)
-        options = {} if block is None else {"block": tuple(block)}
-        build = functools.partial(getattr(ExpertWeights, format), **options, interleaved=interleaved)
-        if format not in FP4_GROUPS:
+        facts: dict[str, Any] = {"block": block and tuple(block), "interleaved": interleaved}
+        build = functools.partial(ExpertWeights._checked, format, **facts)
+        if traits(format).repacking is None:
             return build(**self.tensors(prefix))
 
         def read(run: range) -> ExpertWeights:

@@ -1,4 +1,4 @@
-"""FP4 weights that stay in their file until a back end has said in which layout it wants them.
+"""Weights that stay in their file until a back end has said in which layout it wants them.
 
 One that repacks them reads an expert at a time, so the checkpoint layout never lies whole beside its own.
 If it then declines, what it made is dropped, and the next back end reads the file's own bytes.
@@ -9,10 +9,9 @@ from dataclasses import dataclass
 
 from tqdm.auto import tqdm
 
-from ..formats import FP4_GROUPS
-from ..formats.stored import join
-from ..memory import has_values
-from ..weights import ExpertWeights
+from ..common.memory import has_values
+from ..formats import traits
+from ..spec.weights import ExpertWeights, join
 
 Read = Callable[[range], ExpertWeights]  # a run of experts, on the layer's device
 
@@ -23,17 +22,17 @@ class _Unread(ExpertWeights):
 
     read: Read
 
-    def _by_experts(self, relay: Callable[[ExpertWeights], ExpertWeights]) -> ExpertWeights:  # type: ignore[override]
+    def _by_experts(self, relay: Callable[[ExpertWeights], ExpertWeights]) -> ExpertWeights:
         experts = tqdm(range(self.shape[0]), "repacking", unit="expert", leave=False, disable=None)
         return join((relay(self.read(range(expert, expert + 1))) for expert in experts), self.shape[0])
 
-    def _loaded(self) -> ExpertWeights:  # type: ignore[override]
+    def _loaded(self) -> ExpertWeights:
         return self.read(range(self.shape[0]))
 
 
 def deferred(read: Read, experts: int, format: str) -> ExpertWeights:
     """For `FusedMoE`'s constructor alone. Formats that no back end repacks are read at once."""
-    if format not in FP4_GROUPS or not has_values((first := read(range(1))).data):
+    if traits(format).repacking is None or not has_values((first := read(range(1))).data):
         return read(range(experts))
     outline = first.map(lambda tensor: tensor.new_empty(()).expand(experts, *tensor.shape[1:]))
     return _Unread(format, outline.shape, **outline.tensors(), interleaved=first.interleaved, read=read)  # type: ignore[arg-type]

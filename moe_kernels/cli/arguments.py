@@ -17,9 +17,7 @@ def token_counts(text: str) -> list[int]:
 
 def device(text: str) -> torch.device:
     """`auto` is the first GPU if there is one."""
-    gpus = (
-        [f"cuda:{index}" for index in range(torch.cuda.device_count())] if torch.cuda.is_available() else []
-    )
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count() * torch.cuda.is_available())]
     name = {"auto": "cuda:0" if gpus else "cpu", "cuda": "cuda:0"}.get(text, text)
     if name not in (present := ["cpu", *gpus]):
         raise argparse.ArgumentTypeError(f"this machine has {', '.join(present)}, not {text!r}")

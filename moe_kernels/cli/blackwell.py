@@ -8,11 +8,10 @@ import torch
 
 from .. import measure
 from ..adapters import nvfuser
-from ..gemm import grouped_mm
+from ..gemm import grouped_gemm, grouped_mm
 from ..layer import FusedMoE
-from ..lists import grouped_gemm
-from ..plan import expert_plan
-from ..routing import Routing
+from ..reference.plan import expert_plan
+from ..spec.routing import Routing
 
 NAME = "blackwell"  # stands for the back end in the doctor's report
 Pair = tuple[torch.Tensor, torch.Tensor]
@@ -86,4 +85,5 @@ TRIALS: dict[str, tuple[Callable[[torch.device, str], Pair], float]] = {
 
 
 def trials_for(arch: int) -> list[str]:
-    return [name for name in TRIALS if arch == 100 or name.endswith("nvfp4")]
+    """sm_120 has kernels for the first two alone."""
+    return list(TRIALS)[: None if arch == 100 else 2]

@@ -5,6 +5,7 @@ the command again adds to the folder. The exit status is 1 if any library could 
 """
 
 import argparse
+import dataclasses
 import functools
 import sys
 from collections.abc import Iterator
@@ -14,13 +15,15 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from .. import inventory
-from ..backend import Declined
-from ..checkpoint import ModelDescription
-from ..cutlass import build, cache, export, launch, support, toolchain
-from ..cutlass.export import Unit
+from ..checkpoint import ModelDescription, inventory
+from ..common.errors import Declined
+from ..cutlass import sm90, specs
+from ..cutlass.sm90 import launch, support
 from ..cutlass.stock import source as stock_source
 from ..cutlass.stock import tiles
+from ..formats.dense import DTYPES
+from ..jit import build, cache, export, toolchain
+from ..jit.export import Unit
 from . import arguments, model_options
 
 _ARCHITECTURES = (80, 86, 87, 89, 90, 100, 120)
@@ -31,14 +34,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     model_options.add_arguments(parser)
     add = parser.add_argument
     add("--ep", type=arguments.positive, default=1, help="ranks that split the experts")
-    add(
-        "--grouped-mm",
-        type=model_options.three_sizes,
-        action="append",
-        default=[],
-        metavar="G,K,N",
-        help="grouped_mm with such weights, in --format; may be repeated",
-    )
+    shapes: Any = {"type": model_options.three_sizes, "action": "append", "default": [], "metavar": "G,K,N"}
+    add("--grouped-mm", **shapes, help="grouped_mm with such weights, in --format; may be repeated")
     add("--grouped-gemm", action="store_true", help="grouped_gemm, for any sizes, in --dtype")
     add("--jax", action="store_true", help="the handler through which the installed JAX launches kernels")
     add("--arch", type=int, choices=_ARCHITECTURES, default=90, help="compute capability (default: 90)")
@@ -49,12 +46,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _layer_units(model: ModelDescription, **options: Any) -> Iterator[Unit]:
     essential = inventory.routed_problems(model, **options)
-    for layer in inventory.layer_problems(model, **options):
-        label = f"layer: {inventory.summary(layer)}, routed {'here' if layer.routing else 'by the caller'}"
+    for posed in inventory.layer_problems(model, **options):
+        layer = inventory.laid_out(posed, sm90.FAMILY.foresee)
+        label = f"layer: {layer}, routed {'here' if layer.routing else 'by the caller'}"
         try:
             support.check_layer(layer)
         except Declined as reason:
-            if layer in essential:
+            if posed in essential:
                 raise Declined(f"the cutlass back end cannot serve this {label}: {reason}") from None
             print(f"Left to another back end: {label}: {reason}", file=sys.stderr)
         else:
@@ -63,7 +61,7 @@ def _layer_units(model: ModelDescription, **options: Any) -> Iterator[Unit]:
 
 def _list_units(arch: int, dtype: torch.dtype) -> Iterator[Unit]:
     config = tiles.default_config(90 if arch == 90 else 80)
-    yield Unit("grouped_gemm: the reader of lists", stock_source.reader_source(), "80")
+    yield Unit("grouped_gemm: the reader of lists", stock_source.reader_source(), build.HOST)
     for k_major, order in ((False, "row"), (True, "column")):
         text = stock_source.list_source(config, dtype, dtype, k_major)
         yield Unit(f"grouped_gemm: {order}-major B", text, f"{arch}{'a' * (arch == 90)}")
@@ -71,15 +69,16 @@ def _list_units(arch: int, dtype: torch.dtype) -> Iterator[Unit]:
 
 def _units(args: argparse.Namespace) -> Iterator[Unit]:
     model = model_options.description(args)
-    dtype = inventory.DTYPES.get(args.dtype or args.format, torch.bfloat16)
+    dtype = DTYPES.get(args.dtype or args.format, torch.bfloat16)
     if args.arch != 90 and (model or args.grouped_mm or args.jax):
         raise ValueError(f"--arch: only --grouped-gemm can be built for {args.arch}; the rest is for 90")
     if model is not None:
         yield from _layer_units(model, tp=args.tp, ep=args.ep, batch_invariant=args.batch_invariant)
     for groups, k, n in args.grouped_mm:
-        for matmul in inventory.matmul_problems(groups, k, n, args.format or args.dtype or "bf16", dtype):
+        for posed in inventory.matmul_problems(groups, k, n, args.format or args.dtype or "bf16", dtype):
+            matmul = dataclasses.replace(posed, weights=sm90.FAMILY.foresee(posed.weights))
             support.check_matmul(matmul)
-            shape = [groups, k, n] if support.is_transposed(matmul.weights) else [groups, n, k]
+            shape = [groups, k, n] if specs.is_transposed(matmul.weights) else [groups, n, k]
             label = f"grouped_mm: {matmul.weights.format} stored as {shape}"
             yield Unit(label, launch.MatmulPacker(matmul, _ANY_SMS).source)
     if args.grouped_gemm:

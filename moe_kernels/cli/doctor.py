@@ -17,9 +17,9 @@ from typing import Any
 import torch
 
 from .. import measure
-from ..backend import Declined
+from ..common.errors import Declined
 from ..cutlass.stock import chip
-from ..dispatch import BACKENDS
+from ..runtime.dispatch import BACKENDS
 from . import arguments, blackwell, machine
 from .selftest import Check, run_checks
 
@@ -80,10 +80,8 @@ def _describe(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield "cache", cache["problem"]
     else:
         damaged = f"; {cache['damaged']} damaged, to be rebuilt on use" if cache["damaged"] else ""
-        yield (
-            "cache",
-            f"{cache['path']}: {cache['libraries']} built, {cache['bytes'] / 2**20:.0f} MiB{damaged}",
-        )
+        built = f"{cache['libraries']} built, {cache['bytes'] / 2**20:.0f} MiB"
+        yield "cache", f"{cache['path']}: {built}{damaged}"
     yield "frameworks", versions(facts["frameworks"])
     for name, value in facts["settings"].items():
         yield "setting", f"{name}={value}"
@@ -119,9 +117,6 @@ def run(args: argparse.Namespace) -> int:
         print(json.dumps({"version": JSON_VERSION, **facts, **results}, indent=2))
     else:
         _print_checks(checks)
-        print(
-            f"\n{len(served) - bad} of {len(served)} checks passed."
-            if served
-            else "\nNothing could be checked."
-        )
+        passed = f"{len(served) - bad} of {len(served)} checks passed."
+        print(f"\n{passed if served else 'Nothing could be checked.'}")
     return 0 if healthy else 1

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from ..backend import Declined
-from ..cutlass import cache, toolchain
+from ..common.errors import Declined
+from ..jit import cache, toolchain
 from ..version import __version__
 
 FRAMEWORKS = ("vllm", "sglang", "transformers", "jax")
@@ -34,14 +34,10 @@ def _gpu(index: int) -> dict[str, Any]:
     }
 
 
-def _nvcc() -> dict[str, Any]:
-    nvcc = toolchain.find_nvcc()
-    return {"version": toolchain.dotted(nvcc.version), "path": str(nvcc.path)}
-
-
-def _cutlass() -> dict[str, Any]:
-    cutlass = toolchain.find_cutlass()
-    return {"version": toolchain.dotted(cutlass.version), "path": str(cutlass.include)}
+def _tool(find: Callable[[], toolchain.Tool]) -> dict[str, Any]:
+    return _or_problem(
+        lambda: {"version": toolchain.dotted((tool := find()).version), "path": str(tool.path)}
+    )
 
 
 def _cache() -> dict[str, Any]:
@@ -73,8 +69,8 @@ def facts() -> dict[str, Any]:
         "runtime": torch.version.hip or torch.version.cuda,
         "driver": toolchain.dotted(driver) if (driver := toolchain.driver_version()) else None,
         "gpus": [_gpu(index) for index in range(torch.cuda.device_count() * torch.cuda.is_available())],
-        "nvcc": _or_problem(_nvcc),
-        "cutlass": _or_problem(_cutlass),
+        "nvcc": _tool(toolchain.find_nvcc),
+        "cutlass": _tool(toolchain.find_cutlass),
         "cache": _or_problem(_cache),
         "frameworks": {name: _installed(name) for name in FRAMEWORKS},
         "settings": {name: value for name, value in sorted(os.environ.items()) if name.startswith(_SETTINGS)},

@@ -3,9 +3,11 @@
 import argparse
 import dataclasses
 
-from .. import checkpoint, inventory, measure
-from ..activation import LAYER_ACTIVATIONS, Activation
-from ..routing import Routing
+from .. import checkpoint, measure
+from ..checkpoint import inventory
+from ..formats.dense import DTYPES
+from ..spec.activation import LAYER_ACTIVATIONS, Activation
+from ..spec.routing import Routing
 from . import arguments
 
 
@@ -23,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--top-k", type=arguments.positive, help="with --shape")
     add("--activation", choices=LAYER_ACTIVATIONS, help="with --shape (default: silu)")
     add("--format", choices=measure.FORMATS, help="of the weights (default: the model's, or bf16)")
-    add("--dtype", choices=inventory.DTYPES, help="of the activations (default: the model's, or bf16)")
+    add("--dtype", choices=DTYPES, help="of the activations (default: the model's, or bf16)")
     add("--tp", type=arguments.positive, default=1, help="ranks that split the intermediate width")
     add("--batch-invariant", action="store_true", help="for layers with that option")
 
@@ -33,7 +35,7 @@ def description(args: argparse.Namespace) -> checkpoint.ModelDescription | None:
         raise ValueError("give a MODEL or --shape, not both")
     if args.shape is None and (args.top_k or args.activation):
         raise ValueError("--top-k and --activation go with --shape")
-    if args.format in inventory.DTYPES and args.dtype not in (None, args.format):
+    if args.format in DTYPES and args.dtype not in (None, args.format):
         raise ValueError(f"--dtype: {args.format} weights take {args.format} activations, not {args.dtype}")
     if args.model is not None:
         model = checkpoint.describe(args.model, revision=args.revision)
@@ -46,5 +48,5 @@ def description(args: argparse.Namespace) -> checkpoint.ModelDescription | None:
         routing, activation = Routing(args.top_k), Activation(args.activation or "silu")
         model = inventory.plain_model(experts, hidden, intermediate, routing, activation)
     if args.dtype:
-        model = dataclasses.replace(model, dtype=inventory.DTYPES[args.dtype])
+        model = dataclasses.replace(model, dtype=DTYPES[args.dtype])
     return inventory.in_format(model, args.format) if args.format else model

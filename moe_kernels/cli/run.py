@@ -11,10 +11,12 @@ from pathlib import Path
 import torch
 
 from .. import checkpoint, measure
-from ..dispatch import BACKENDS
+from ..common.checks import dtype_name
 from ..layer import FusedMoE
-from ..routing import Routing
-from ..weights import ExpertWeights
+from ..measure.floor import rounds_to_fp8
+from ..runtime.dispatch import BACKENDS
+from ..spec.routing import Routing
+from ..spec.weights import ExpertWeights
 from . import arguments
 
 
@@ -37,9 +39,8 @@ def _seeded_layer(args: argparse.Namespace) -> FusedMoE:
         roomy = torch.cuda.mem_get_info(args.device)[0] > 6 << 30
         experts, top_k, hidden, intermediate = 128 if roomy else 32, 8, 2048, 768
     format, routing = args.format or "bf16", Routing(top_k)
-    return measure.random_layer(
-        format, experts, hidden, intermediate, routing, device=args.device, backend=args.backend
-    )
+    shape = experts, hidden, intermediate
+    return measure.random_layer(format, *shape, routing, device=args.device, backend=args.backend)
 
 
 def _model_layer(args: argparse.Namespace) -> FusedMoE:
@@ -48,29 +49,23 @@ def _model_layer(args: argparse.Namespace) -> FusedMoE:
         layer = checkpoint.load(args.model, device=args.device, backend="torch")
     else:
         layer = checkpoint.from_pretrained(args.model, layer=args.layer, device=args.device, backend="torch")
-    return FusedMoE(
-        _in_format(layer.w13, args.format),
-        _in_format(layer.w2, args.format),
-        layer.routing,
-        activation=layer.activation,
-        router=layer.router,
-        backend=args.backend,
-        activation_precision=layer.activation_precision,
-    )
+    w13, w2 = _in_format(layer.w13, args.format), _in_format(layer.w2, args.format)
+    kept = {name: getattr(layer, name) for name in ("activation", "router", "activation_precision")}
+    return FusedMoE(w13, w2, layer.routing, backend=args.backend, **kept)
 
 
 def _in_format(weights: ExpertWeights, format: str | None) -> ExpertWeights:
     if format is None:
         return weights
-    values = weights.data if weights.format == "dense" else weights.dequantize()
+    values = weights.data if weights._token_dtype else weights.dequantize()
     return measure.in_format(values, format, weights.bias, interleaved=weights.interleaved)
 
 
 def _print_header(layer: FusedMoE, args: argparse.Namespace, tokens: int) -> None:
     device, (experts, hidden, intermediate) = args.device, layer.w2.shape
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
-    kind = layer.w2.format if layer.w2.format != "dense" else str(layer.w2.data.dtype).removeprefix("torch.")
-    rate = measure.matmul_rate(device, fp8=layer.w2.format == "fp8")
+    kind = dtype_name(layer.w2._token_dtype or layer.w2.format)
+    rate = measure.matmul_rate(device, fp8=rounds_to_fp8(layer))
     bandwidth = measure.bandwidth(device)
     print(f"device    {name}: {bandwidth / 1e9:.0f} GB/s and {rate / 1e12:.3g} TFLOP/s, measured")
     print(
@@ -90,7 +85,7 @@ def run(args: argparse.Namespace) -> int:
     pytorch = measure.pytorch_moe(layer)
     # On other GPUs PyTorch's grouped_mm reads its offsets on the host, which a graph cannot hold.
     capturable = on_gpu and torch.cuda.get_device_capability(args.device)[0] in (9, 10)
-    worst, bound = 0.0, measure.error_bound(fp8=layer.w2.format == "fp8")
+    worst, bound = 0.0, measure.error_bound(fp8=rounds_to_fp8(layer))
     for tokens in token_counts:
         inputs = measure.random_inputs(layer, tokens, count=None if on_gpu else 2)
         error = measure.relative_error(layer(*inputs[0]), measure.float32_moe(layer, *inputs[0]))
@@ -104,8 +99,6 @@ def run(args: argparse.Namespace) -> int:
     if layer.backend == "torch":
         print("The torch back end is there to be right everywhere; the fast ones need a GPU.")
     if worst > bound:
-        print(
-            f"moe-kernels: error: {worst:.2%} from float32 is beyond the bound of {bound:.0%}",
-            file=sys.stderr,
-        )
+        message = f"{worst:.2%} from float32 is beyond the bound of {bound:.0%}"
+        print(f"moe-kernels: error: {message}", file=sys.stderr)
     return int(worst > bound)

@@ -12,10 +12,11 @@ from dataclasses import dataclass
 import torch
 
 from .. import measure
-from ..backend import Declined
+from ..common.errors import Declined
 from ..cutlass.stock import chip
 from ..layer import FusedMoE
-from ..routing import Routing
+from ..measure.floor import rounds_to_fp8
+from ..spec.routing import Routing
 from . import blackwell
 
 _TOKENS = (3, 200)  # few and many tokens take different kernels
@@ -45,7 +46,7 @@ def _check(backend: str, format: str, device: torch.device) -> Check:
         if not got.isfinite().all():
             return Check(backend, format, "wrong", detail=f"NaN or infinity at {tokens} tokens")
         errors.append(measure.relative_error(got, measure.float32_moe(reference, x, logits)))
-    error, bound = max(errors), measure.error_bound(fp8=format.startswith("fp8"))
+    error, bound = max(errors), measure.error_bound(fp8=rounds_to_fp8(layer))
     if error > bound:
         return Check(backend, format, "wrong", error, f"the bound is {bound:.0%}")
     return Check(backend, format, "ok", error)
@@ -60,9 +61,8 @@ def try_kernel(name: str, device: torch.device, backend: str = "cutlass") -> Che
         return Check(blackwell.NAME, name, "wrong", detail="NaN or infinity")
     error = measure.relative_error(got, want)
     if error > bound or ((got - want).norm(dim=1) > 3 * bound * want.norm(dim=1)).any():
-        return Check(
-            blackwell.NAME, name, "wrong", error, f"the bound is {bound:.1%}, or {3 * bound:.1%} in a row"
-        )
+        detail = f"the bound is {bound:.1%}, or {3 * bound:.1%} in a row"
+        return Check(blackwell.NAME, name, "wrong", error, detail)
     return Check(blackwell.NAME, name, "ok", error)
 
 
@@ -77,9 +77,8 @@ def serve() -> None:
         except Declined as reason:
             check = Check(backend, format, "declined", detail=str(reason).split("serve this: ", 1)[-1])
         except Exception as error:
-            check = Check(
-                backend, format, "failed", detail=" ".join(f"{type(error).__name__}: {error}".split())
-            )
+            cause = " ".join(f"{type(error).__name__}: {error}".split())
+            check = Check(backend, format, "failed", detail=cause)
         print(f"\n{_PREFIX}{json.dumps(dataclasses.asdict(check))}", flush=True)
         if check.status == "failed":
             return

@@ -6,12 +6,15 @@ read. Each range of token counts is saved when it is done, and an interrupted ru
 
 import argparse
 import dataclasses
+import functools
 import statistics
 
-from .. import cutlass, dispatch, inventory, tuned, tuning
-from ..backend import Declined, LayerProblem
-from ..checkpoint import ModelDescription
-from ..cutlass import support
+from .. import tuning
+from ..checkpoint import ModelDescription, inventory
+from ..common.errors import Declined
+from ..runtime import dispatch, tuned
+from ..spec.family import Family
+from ..spec.problems import LayerProblem
 from ..tuning.search import TOKENS
 from . import arguments, model_options
 
@@ -27,34 +30,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _served(model: ModelDescription, args: argparse.Namespace) -> list[tuple[LayerProblem, str]]:
     """The problems with the back end, and so the layout, that loading the model would choose."""
-    request, found = dispatch.resolve(args.backend), []
-    options = {"tp": args.tp, "batch_invariant": args.batch_invariant}
-    for_cutlass, for_others = (
-        inventory.routed_problems(model, **options, repack=flag) for flag in (True, False)
-    )
-    for packed, plain in zip(for_cutlass, for_others, strict=True):
 
-        def ask(name: str, packed: LayerProblem = packed, plain: LayerProblem = plain) -> LayerProblem:
-            problem = dataclasses.replace(packed if name == "cutlass" else plain, device=args.device)
-            if name == "cutlass":  # without a build, which the tuner does in parallel with its others
-                cutlass._check_device(problem.device)
-                support.check_layer(problem)
-            else:
-                dispatch._layer_kernel(problem, name)
-            return problem
+    def ask(posed: LayerProblem, backend: str, family: Family) -> tuple[LayerProblem, str]:
+        problem = dataclasses.replace(inventory.laid_out(posed, family.foresee), device=args.device)
+        family.check(problem)  # without a build, which the tuner does in parallel with its others
+        return problem, backend
 
-        choice = dispatch._first(request, args.device, ask)
-        found.append((choice.served, choice.backend))
-    return found
+    request = dispatch.resolve(args.backend)
+    problems = inventory.routed_problems(model, tp=args.tp, batch_invariant=args.batch_invariant)
+    asks = (functools.partial(ask, problem) for problem in problems)
+    return [dispatch.first(request, LayerProblem, args.device, each).served for each in asks]
 
 
 def run(args: argparse.Namespace) -> int:
     if (model := model_options.description(args)) is None:
         raise ValueError("nothing to tune: give a MODEL or --shape")
     backends = dispatch.BACKENDS if args.backend == "auto" else [args.backend]
-    results = tuning.tune_problems(
-        _served(model, args), tokens=args.tokens, backends=backends, timeout=args.timeout
-    )
+    problems = _served(model, args)
+    results = tuning.tune_problems(problems, tokens=args.tokens, backends=backends, timeout=args.timeout)
     rankings = [ranking for rankings in results for ranking in rankings]
     if not (gains := [ranking.gain for ranking in rankings if ranking.default in ranking.seconds]):
         raise Declined("no default could be timed, for the reasons above")

@@ -5,10 +5,21 @@ from typing import NamedTuple, Protocol
 import torch
 from torch.nn.functional import pad
 
-from ..checks import check_tensor
+from ..common.checks import check_tensor
+from . import dense, nvfp4
+from .base import Format
 
 TILE_ROWS, TILE_COLUMNS = 128, 4
-BLOCKS = {"nvfp4": 16, "mxfp8": 32}  # elements under one scale
+DENSE, NVFP4 = dense.FORMAT, nvfp4.FORMAT
+MXFP8 = Format(
+    name="mxfp8",
+    dtypes=(torch.float8_e4m3fn,),
+    decode_codes=lambda data: data.view(torch.float8_e4m3fn).float(),
+    group=32,
+    group_scale="e8m0",
+    cutlass_type="mx_float8_t<cutlass::float_e4m3_t>",
+)
+OPERANDS = {format.name: format for format in (DENSE, NVFP4, MXFP8)}
 _SCALE_DTYPES = (torch.float8_e4m3fn, torch.float8_e8m0fnu, torch.uint8)
 
 
@@ -50,7 +61,7 @@ def zeros_for(x: torch.Tensor, groups: Groups | None) -> tuple[torch.Tensor, tor
     """Room for `x` in nvfp4, however its rows are divided."""
     rows, k = x.shape
     padding = (TILE_ROWS - 1) * (1 if groups is None else len(groups.offsets))
-    scale_shape = padded_shape((rows + padding) // TILE_ROWS * TILE_ROWS, k // BLOCKS["nvfp4"])
+    scale_shape = padded_shape((rows + padding) // TILE_ROWS * TILE_ROWS, k // NVFP4.group)
     return x.new_zeros(rows, k // 2, dtype=torch.uint8), x.new_zeros(scale_shape, dtype=torch.uint8)
 
 

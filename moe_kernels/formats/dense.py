@@ -2,8 +2,8 @@
 
 import torch
 
-from .stored import Stored
+from ..common.checks import FLOATS
+from .base import Format
 
-
-def decode(weights: Stored, expert: int) -> torch.Tensor:
-    return weights.data[expert].float()
+FORMAT = Format(name="dense", dtypes=FLOATS, tensors=("data",), policy=("dense.cuh", "Dense<{element}>"))
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}  # as the commands name them

@@ -1,26 +1,26 @@
 """e4m3 values under a float32 scale per tensor, half, channel or block."""
 
-import torch
-from torch.nn.functional import pad
+from typing import Any
 
-from ..checks import FLOATS, check_tensor
-from .scales import E4M3_MAX, E8M0, from_e8m0, scale_for, to_e4m3
-from .stored import Stored
+import torch
+
+from ..common.checks import FLOATS, check_tensor
+from .base import Format
+from .scales import E4M3_MAX, E8M0, Scaling, from_e8m0, to_e4m3
 
 BLOCK = (128, 128)
 
 
-def check_scale(
-    scale: torch.Tensor, data: torch.Tensor, block: tuple[int, int] | None
+def _check_scale(
+    scale: torch.Tensor, shape: tuple[int, int, int], block: tuple[int, int] | None
 ) -> tuple[torch.Tensor, tuple[int, int] | None]:
     """Returns the scale in float32, and its block size if it is a grid."""
-    check_tensor("scale", scale, FLOATS + E8M0, device=data.device)
     scale = (from_e8m0(scale) if scale.dtype in E8M0 else scale.detach().float()).contiguous()
-    experts, n, k = data.shape
+    experts, n, k = shape
     if block is not None and (len(block) != 2 or not all(isinstance(b, int) and b > 0 for b in block)):
         raise ValueError(f"block: expected two positive integers, got {block}")
     rows, columns = block or BLOCK
-    grid = (experts, -(-n // rows), -(-k // columns))
+    grid = (experts, *Scaling("block", (rows, columns)).shape(n, k))
     if scale.shape == grid:
         return scale, (rows, columns)
     if block is not None:
@@ -37,38 +37,39 @@ def check_scale(
     )
 
 
-def check_input_scale(scale: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
-    """A token is quantised once for all of its experts, so the largest of their scales serves."""
-    check_tensor("input_scale", scale, FLOATS, device=data.device)
-    experts = len(data)
-    if scale.shape not in ((), (1,), (experts,), (experts, 1), (experts, 2)):
-        raise ValueError(
-            f"input_scale: expected a scalar, [{experts}] or [{experts}, 2], got {list(scale.shape)}"
-        )
-    return scale.detach().float().max().repeat(experts)
+def _check(
+    shape: tuple[int, int, int], device: torch.device, scale: Any, block: Any, input_scale: Any
+) -> dict:
+    check_tensor("scale", scale, FLOATS + E8M0, device=device)
+    (scale, block), experts = _check_scale(scale, shape, block), shape[0]
+    if input_scale is not None:
+        check_tensor("input_scale", input_scale, FLOATS, device=device)
+        if (given := input_scale.shape) not in ((), (1,), (experts,), (experts, 1), (experts, 2)):
+            raise ValueError(
+                f"input_scale: expected a scalar, [{experts}] or [{experts}, 2], got {list(given)}"
+            )
+        # A token is quantised once for all of its experts, so the largest of their scales serves.
+        input_scale = input_scale.detach().float().max().repeat(experts)
+    return {"scale": scale, "block": block, "input_scale": input_scale}
 
 
-def _spread(grid: torch.Tensor, block: tuple[int, int], n: int, k: int) -> torch.Tensor:
-    return grid.repeat_interleave(block[0], 0)[:n].repeat_interleave(block[1], 1)[:, :k]
+def _encode(matrix: torch.Tensor, scaling: Scaling) -> dict[str, torch.Tensor]:
+    values, scale = scaling.fit(matrix, E4M3_MAX)
+    return {"data": to_e4m3(values), "scale": scale}
 
 
-def decode(weights: Stored, expert: int) -> torch.Tensor:
-    assert weights.scale is not None
-    scale, (_, n, k) = weights.scale[expert], weights.shape
-    spread = weights.per_row(scale) if weights.block is None else _spread(scale, weights.block, n, k)
-    return weights.data[expert].float() * spread
-
-
-def encode(matrix: torch.Tensor, granularity: str) -> dict[str, torch.Tensor]:
-    n, k = matrix.shape
-    magnitude = matrix.abs()
-    if granularity == "block":
-        blocks = pad(magnitude, (0, -k % BLOCK[1], 0, -n % BLOCK[0]))
-        scale = scale_for(
-            blocks.unflatten(1, (-1, BLOCK[1])).unflatten(0, (-1, BLOCK[0])).amax((1, 3)), E4M3_MAX
-        )
-        spread = _spread(scale, BLOCK, n, k)
-    else:
-        scale = scale_for(magnitude.amax(1) if granularity == "channel" else magnitude.max(), E4M3_MAX)
-        spread = scale.reshape(-1, 1)
-    return {"data": to_e4m3(matrix / spread), "scale": scale}
+FORMAT = Format(
+    name="fp8",
+    dtypes=(torch.float8_e4m3fn,),
+    options=("block", "input_scale"),
+    check_others=_check,
+    float_scale="scale",
+    variants={
+        "fp8-tensor": Scaling("tensor"),
+        "fp8-channel": Scaling("channel"),
+        "fp8-block": Scaling("block", BLOCK),
+    },
+    encode=_encode,
+    low_precision="fp8",
+    policy=("fp8.cuh", "Fp8<{element}, {operand}>"),
+)

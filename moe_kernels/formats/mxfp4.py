@@ -3,21 +3,42 @@
 import torch
 
 from . import e2m1
-from .scales import from_e8m0, scale_for
-from .stored import Stored
+from .base import Format
+from .fragments import ILLEGAL, Fragments, Tensors
+from .scales import Scaling, from_e8m0, scale_for
 
 GROUP = 32
 
 
-def decode(weights: Stored, expert: int) -> torch.Tensor:
-    assert weights.scale is not None
-    groups = e2m1.decode(weights.data[expert]).unflatten(1, (-1, GROUP))
-    return (groups * from_e8m0(weights.scale[expert])[..., None]).flatten(1)
-
-
-def encode(matrix: torch.Tensor) -> dict[str, torch.Tensor]:
+def _encode(matrix: torch.Tensor, _: Scaling) -> Tensors:
     """Each scale is the smallest power of two under which no value saturates."""
     groups = matrix.unflatten(1, (-1, GROUP))
     bits = scale_for(groups.abs().amax(-1), e2m1.MAX).view(torch.int32)
     scale = (bits + 0x7FFFFF >> 23).to(torch.uint8)
     return {"data": e2m1.encode((groups / from_e8m0(scale)[..., None]).flatten(1)), "scale": scale}
+
+
+def _recode(groups: torch.Tensor, scale: torch.Tensor) -> tuple[Tensors, torch.Tensor]:
+    """Each expert's largest scale becomes its float scale, and the others count down from 254."""
+    largest = scale.amax((1, 2))
+    below = largest[:, None, None] - scale
+    spread = torch.where(largest == 255, ILLEGAL, (below * ((groups & 0x77) != 0).any(-1)).amax((1, 2)))
+    return {"data": groups, "scale": 254 - below, "global_scale": from_e8m0(largest)}, spread
+
+
+def _restore(recoded: torch.Tensor, global_scale: torch.Tensor) -> Tensors:
+    largest = (global_scale.view(torch.int32) >> 23).to(torch.uint8)
+    return {"scale": largest[:, None, None] - (254 - recoded)}
+
+
+FORMAT = Format(
+    name="mxfp4",
+    **e2m1.CODES,
+    group=GROUP,
+    group_scale="e8m0",
+    float_scale="global_scale",  # only once repacked
+    variants={"mxfp4": Scaling()},
+    encode=_encode,
+    repacking=Fragments(GROUP, _recode, _restore),
+    policy=("fp4.cuh", "Fp4<{element}, 32>"),
+)

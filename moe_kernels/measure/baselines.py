@@ -6,11 +6,10 @@ from collections.abc import Callable
 import torch
 from torch.nn.functional import grouped_mm, linear
 
-from .. import formats
 from ..layer import FusedMoE
 from ..reference.activation import activate
-from ..routing import Routing
-from ..weights import ExpertWeights
+from ..spec.routing import Routing
+from ..spec.weights import ExpertWeights, decode
 
 
 def relative_error(got: torch.Tensor, want: torch.Tensor) -> float:
@@ -30,7 +29,7 @@ def float32_moe(layer: FusedMoE, x: torch.Tensor, logits: torch.Tensor) -> torch
 
     def project(weights: ExpertWeights, expert: int, rows: torch.Tensor) -> torch.Tensor:
         bias = None if weights.bias is None else weights.bias[expert].float()
-        return linear(rows, formats.decode(weights, expert), bias)
+        return linear(rows, decode(weights, expert), bias)
 
     weights, ids = layer.routing(logits)
     out = torch.zeros_like(x, dtype=torch.float32)
@@ -56,10 +55,10 @@ def _route(routing: Routing, logits: torch.Tensor) -> tuple[torch.Tensor, torch.
 
 def _bf16_projection(weights: ExpertWeights) -> Callable[..., torch.Tensor]:
     data = weights.data
-    if weights.format != "dense" or data.dtype != torch.bfloat16:
+    if weights._token_dtype != torch.bfloat16:
         data = torch.empty(weights.shape, dtype=torch.bfloat16, device=weights.device)
         for expert, matrix in enumerate(data):
-            matrix.copy_(formats.decode(weights, expert))
+            matrix.copy_(decode(weights, expert))
 
     def project(rows: torch.Tensor, ends: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
         product = grouped_mm(rows, data.mT, offs=ends)

@@ -1,10 +1,13 @@
 """The least time in which a device could run a layer, from rates measured on it."""
 
 import functools
+from typing import Any
 
 import torch
 
+from ..common.torch_internals import scaled_mm
 from ..layer import FusedMoE
+from ..spec.problems import default_precision
 from .timing import Inputs, seconds_per_call
 
 
@@ -13,9 +16,8 @@ def bandwidth(device: torch.device) -> float:
     """Bytes per second from main memory: the better of a sum and a copy, far larger than any cache."""
     size = min(2 << 30, torch.cuda.mem_get_info(device)[0] // 4) if device.type == "cuda" else 256 << 20
     data = torch.ones(2, size >> 13, 1024, device=device)
-    fastest = min(
-        seconds_per_call(torch.sum, [(data,)]), seconds_per_call(torch.Tensor.copy_, [(data[0], data[1])])
-    )
+    jobs: Any = (torch.sum, (data,)), (torch.Tensor.copy_, tuple(data))
+    fastest = min(seconds_per_call(job, [arguments]) for job, arguments in jobs)
     return data.nbytes / fastest
 
 
@@ -29,7 +31,7 @@ def matmul_rate(device: torch.device, *, fp8: bool = False) -> float:
         seconds = min(seconds_per_call(torch.mm, [(m, m.T)]) for m in (a, a.bfloat16()))
     elif fp8 and torch.cuda.get_device_capability(device) >= (8, 9):
         a, one = a.to(torch.float8_e4m3fn), torch.ones((), device=device)
-        product = functools.partial(torch._scaled_mm, out_dtype=torch.bfloat16, use_fast_accum=True)
+        product = functools.partial(scaled_mm, out_dtype=torch.bfloat16, use_fast_accum=True)
         seconds = seconds_per_call(product, [(a, a.T, one, one)])
     else:
         a = a.half()
@@ -37,13 +39,17 @@ def matmul_rate(device: torch.device, *, fp8: bool = False) -> float:
     return 2 * size**3 / seconds
 
 
+def rounds_to_fp8(layer: FusedMoE) -> bool:
+    allowed = layer.activation_precision != "16bit"
+    return allowed and default_precision(layer.w13.format, layer.w2.format) == "fp8"
+
+
 def seconds_for(layer: FusedMoE, x: torch.Tensor, chosen: float, rows: float) -> float:
     """The longer of moving the tokens and `chosen` experts once, and of the arithmetic of `rows` pairs."""
     w13, w2 = layer.w13, layer.w2
     moved = (w13.nbytes + w2.nbytes) * chosen / w2.shape[0] + 2 * x.nbytes
     operations = 2 * rows * sum(w.shape[1] * w.shape[2] for w in (w13, w2))
-    fp8 = w13.format == w2.format == "fp8" and layer.activation_precision != "16bit"
-    return max(moved / bandwidth(x.device), operations / matmul_rate(x.device, fp8=fp8))
+    return max(moved / bandwidth(x.device), operations / matmul_rate(x.device, fp8=rounds_to_fp8(layer)))
 
 
 def floor_seconds(layer: FusedMoE, inputs: Inputs) -> float:

@@ -4,13 +4,14 @@ from typing import Any
 
 import torch
 
-from ..checks import check_choice
+from ..common.checks import check_choice
+from ..formats import VARIANTS
+from ..formats.dense import DTYPES
 from ..layer import FusedMoE
-from ..routing import Routing
-from ..weights import QUANTIZED_FORMATS, ExpertWeights
+from ..spec.routing import Routing
+from ..spec.weights import ExpertWeights
 
-_DENSE = {"bf16": torch.bfloat16, "fp16": torch.float16}
-FORMATS = (*_DENSE, *QUANTIZED_FORMATS)
+FORMATS = (*DTYPES, *VARIANTS)
 
 
 def in_format(
@@ -18,8 +19,8 @@ def in_format(
 ) -> ExpertWeights:
     """`data [E, N, K]` rounded to one of `FORMATS`."""
     check_choice("format", format, FORMATS)
-    if format in _DENSE:
-        return ExpertWeights.dense(data.to(_DENSE[format]), bias, interleaved=interleaved)
+    if format in DTYPES:
+        return ExpertWeights.dense(data.to(DTYPES[format]), bias, interleaved=interleaved)
     return ExpertWeights.quantize(data, format, bias, interleaved=interleaved)
 
 
@@ -27,7 +28,7 @@ def random_weights(
     format: str, shape: tuple[int, int, int], *, device: torch.device | str, bias: bool = False, seed: int = 0
 ) -> ExpertWeights:
     """Normal weights `[E, N, K]` that keep the variance of their input."""
-    generator, dtype = torch.Generator(device).manual_seed(seed), _DENSE.get(format, torch.bfloat16)
+    generator, dtype = torch.Generator(device).manual_seed(seed), DTYPES.get(format, torch.bfloat16)
 
     def normal(size: tuple[int, ...], std: float) -> torch.Tensor:
         return torch.empty(size, dtype=dtype, device=device).normal_(0, std, generator=generator)
@@ -63,7 +64,7 @@ def random_inputs(
     others, as in a trained model.
     """
     (experts, hidden, _), device = layer.w2.shape, layer.w2.device
-    dtype = next((w.data.dtype for w in (layer.w13, layer.w2) if w.format == "dense"), torch.bfloat16)
+    dtype = layer.w13._token_dtype or layer.w2._token_dtype or torch.bfloat16
     generator = torch.Generator(device).manual_seed(tokens)
 
     def normal(*size: int) -> torch.Tensor:

@@ -1,17 +1,15 @@
 """The `torch` back end: plain PyTorch in float32, for every problem on every device."""
 
-from ..backend import LayerKernel, LayerProblem, MatmulKernel, MatmulProblem
-from ..weights import ExpertWeights
-from .experts import Layer, Matmul
+from ..spec.family import Family
+from ..spec.problems import ConversionProblem, LayerProblem, ListProblem, MatmulProblem, ScaledProblem
+from . import blocks, experts, lists
 
-
-def prepare(weights: ExpertWeights) -> ExpertWeights:
-    return weights
-
-
-def layer_kernel(problem: LayerProblem) -> LayerKernel:
-    return Layer(problem)
-
-
-def matmul_kernel(problem: MatmulProblem) -> MatmulKernel:
-    return Matmul(problem)
+FAMILY = Family(
+    kernels={
+        LayerProblem: experts.Layer,
+        MatmulProblem: experts.Matmul,
+        ListProblem: lists.Loop,
+        ScaledProblem: blocks.Matmul,
+        ConversionProblem: lambda _: blocks.Converter(),
+    }
+)

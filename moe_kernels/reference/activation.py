@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch.nn import functional
 
-from ..activation import Activation
+from ..spec.activation import Activation
 
 _FUNCTIONS: dict[str, Callable[[torch.Tensor, float], torch.Tensor]] = {
     "silu": lambda x, _: functional.silu(x),
@@ -26,9 +26,8 @@ def activate(activation: Activation, rows: torch.Tensor, interleaved: bool = Fal
     limit, gate = activation.limit, rows
     if activation.gated:
         gate, up = (rows[..., 0::2], rows[..., 1::2]) if interleaved else rows.chunk(2, -1)
-    result = _FUNCTIONS[activation.name](
-        gate if limit is None else gate.clamp(max=limit), activation.alpha or 0.0
-    )
+    capped = gate if limit is None else gate.clamp(max=limit)
+    result = _FUNCTIONS[activation.name](capped, activation.alpha or 0.0)
     if not activation.gated:
         return result
     if limit is not None:

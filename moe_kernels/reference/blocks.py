@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import torch
 
 from ..formats import blocks, e2m1
-from ..formats.blocks import BLOCKS, TILE_ROWS, Groups, Operand
-from ..formats.scales import from_e8m0, to_e4m3
+from ..formats.blocks import NVFP4, TILE_ROWS, Groups, Operand
+from ..formats.scales import to_e4m3
+from ..spec.problems import ScaledProblem
 from .lists import float32_product
 
 
@@ -50,17 +51,15 @@ def _check_widths(groups: Groups, group: int, n: int, k: int) -> None:
 
 @dataclass(frozen=True)
 class Matmul:
-    format: torch.dtype | str
+    problem: ScaledProblem
 
     def _decode(self, operand: Operand, rows: slice | int, scale_rows: slice | int) -> torch.Tensor:
         data = operand.data[rows]
         if operand.scales is None:
             return data
-        fp4, block = self.format == "nvfp4", BLOCKS[str(self.format)]
-        values = e2m1.decode(data) if fp4 else data.view(torch.float8_e4m3fn).float()
-        scales = blocks.unswizzle(operand.scales[scale_rows], len(data), values.shape[1] // block)
-        scales = scales.view(torch.float8_e4m3fn).float() if fp4 else from_e8m0(scales)
-        return (values.unflatten(1, (-1, block)) * scales[..., None]).flatten(1).bfloat16()  # exact
+        format = self.problem.format
+        scales = blocks.unswizzle(operand.scales[scale_rows], len(data), self.problem.k // format.group)
+        return format.decode(data, scales).bfloat16()  # exact
 
     def __call__(
         self, a: Operand, b: Operand, alphas: torch.Tensor | None, groups: Groups | None, out: torch.Tensor
@@ -77,12 +76,11 @@ class Converter:
     def quantize(self, x: torch.Tensor, global_scales: torch.Tensor, groups: Groups | None) -> Operand:
         data, scales = blocks.zeros_for(x, groups)
         for group, rows, scale_rows in _spans(groups, len(x), scales):
-            values = x[rows].float().unflatten(1, (-1, BLOCKS["nvfp4"]))
+            values = x[rows].float().unflatten(1, (-1, NVFP4.group))
             scale = to_e4m3(values.abs().amax(-1) / e2m1.MAX * global_scales[group])
             step = scale.float()[..., None]
-            data[rows] = e2m1.encode(
-                torch.where(step > 0, values * global_scales[group] / step, 0).flatten(1)
-            )
+            scaled = torch.where(step > 0, values * global_scales[group] / step, 0)
+            data[rows] = e2m1.encode(scaled.flatten(1))
             scales[scale_rows] = blocks.swizzle(scale.view(torch.uint8))
         return Operand(data, scales)
 

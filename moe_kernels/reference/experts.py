@@ -6,11 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch.nn.functional import linear, pad
 
-from .. import formats
-from ..backend import LayerCall, LayerProblem, MatmulProblem
-from ..weights import ExpertWeights
+from ..spec.family import Stacks
+from ..spec.problems import LayerProblem, MatmulProblem
+from ..spec.tokens import Chosen, Grouped, Scored
+from ..spec.weights import ExpertWeights, decode
 from .activation import activate
-from .routing import local_ids, route
+from .routing import choices
 
 # A matmul's order of summation depends on its height. Where a row's bits must not depend on its
 # neighbours, every matmul is this high.
@@ -19,7 +20,7 @@ _FIXED_HEIGHT = 32
 
 def _decode(weights: ExpertWeights, expert: int) -> tuple[torch.Tensor, torch.Tensor | None]:
     bias = None if weights.bias is None else weights.bias[expert].float()
-    return formats.decode(weights, expert).contiguous(), bias
+    return decode(weights, expert).contiguous(), bias
 
 
 def _rows_by_expert(ids: torch.Tensor, experts: int) -> Iterator[tuple[int, torch.Tensor]]:
@@ -42,36 +43,29 @@ class Layer:
     def describe(self, tokens: int) -> str:
         return "a float32 loop over experts"
 
-    def __call__(self, call: LayerCall) -> None:
-        with torch.autocast(call.x.device.type, enabled=False):
-            call.out.copy_(self._sum_of_experts(call))
+    def __call__(self, tokens: Scored | Chosen, stacks: Stacks, out: torch.Tensor, workspace: object) -> None:
+        problem = self.problem
+        y = out.new_zeros(len(out) * problem.top_k, problem.w2.n, dtype=torch.float32)
+        padded = problem.batch_invariant or len(out) <= _FIXED_HEIGHT
+        with torch.autocast(out.device.type, enabled=False):
+            weights, ids = choices(problem, tokens)
+            for expert, pairs in _rows_by_expert(ids, problem.w2.experts):
+                x = tokens.x[pairs // problem.top_k].float()
+                if problem.weight_input:
+                    rows = self._expert(stacks, expert, x * weights[pairs], padded)
+                else:
+                    rows = self._expert(stacks, expert, x, padded) * weights[pairs]
+                y[pairs] = torch.where(ids[pairs, None] == expert, rows, y[pairs])
+        total, *others = y.unflatten(0, (-1, problem.top_k)).unbind(1)
+        out.copy_(sum(others, total))
 
-    def _sum_of_experts(self, call: LayerCall) -> torch.Tensor:
-        problem, (tokens, hidden) = self.problem, call.x.shape
-        weights, ids = call.weights, call.ids
-        if weights is None or ids is None:
-            assert problem.routing is not None and call.logits is not None
-            weights, ids = route(problem.routing, call.logits, call.score_bias)
-        ids = local_ids(ids, call.expert_map, problem.w2.experts).flatten()
-        weights = weights.float().reshape(-1, 1)
-        y = call.x.new_zeros(len(ids), hidden, dtype=torch.float32)
-        for expert, pairs in _rows_by_expert(ids, problem.w2.experts):
-            x = call.x[pairs // problem.top_k].float()
-            if problem.weight_input:
-                rows = self._expert(call, expert, x * weights[pairs])
-            else:
-                rows = self._expert(call, expert, x) * weights[pairs]
-            y[pairs] = torch.where(ids[pairs, None] == expert, rows, y[pairs])
-        total, *others = y.view(tokens, problem.top_k, hidden).unbind(1)
-        return sum(others, total)
-
-    def _expert(self, call: LayerCall, expert: int, x: torch.Tensor) -> torch.Tensor:
-        up, down = _decode(call.w13, expert), _decode(call.w2, expert)
+    def _expert(self, stacks: Stacks, expert: int, x: torch.Tensor, padded: bool) -> torch.Tensor:
+        up, down = (_decode(weights, expert) for weights in stacks)
 
         def apply(rows: torch.Tensor) -> torch.Tensor:
-            return linear(activate(self.problem.activation, linear(rows, *up), call.w13.interleaved), *down)
+            return linear(activate(self.problem.activation, linear(rows, *up), stacks[0].interleaved), *down)
 
-        if not self.problem.batch_invariant and len(call.x) > _FIXED_HEIGHT:
+        if not padded:
             return apply(x)
         blocks = pad(x, (0, 0, 0, -len(x) % _FIXED_HEIGHT)).split(_FIXED_HEIGHT)
         return torch.cat([apply(block) for block in blocks])[: len(x)]
@@ -81,9 +75,8 @@ class Layer:
 class Matmul:
     problem: MatmulProblem
 
-    def __call__(
-        self, a: torch.Tensor, weights: ExpertWeights, ends: torch.Tensor, out: torch.Tensor
-    ) -> None:
+    def __call__(self, tokens: Grouped, stacks: Stacks, out: torch.Tensor, workspace: None) -> None:
+        a, ends, (weights,) = tokens.x, tokens.ends, stacks
         rows = torch.arange(len(a), dtype=torch.int32, device=a.device)
         groups = torch.searchsorted(ends.cummax(0).values, rows, right=True)
         out.zero_()

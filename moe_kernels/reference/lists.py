@@ -1,11 +1,12 @@
 """A list of GEMMs as a loop. Only each result is rounded."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 
-from ..activation import Activation
+from ..spec.activation import Activation
+from ..spec.lists import Tensors, check_problems, result_dtype
+from ..spec.problems import ListProblem
 from .activation import activate
 
 
@@ -24,18 +25,17 @@ def float32_product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 
 @dataclass(frozen=True)
 class Loop:
-    out_dtype: torch.dtype
-    check: Callable[[list[torch.Tensor], int], None]
+    problem: ListProblem
 
     def __call__(
-        self, tensors: list[torch.Tensor], count: int, alpha: float, beta: float, activation: Activation
-    ) -> list[torch.Tensor]:
-        self.check(tensors, count)
+        self, tensors: Tensors, count: int, alpha: float, beta: float, activation: Activation
+    ) -> Tensors:
+        check_problems(tensors, count)
         results = []
         for index in range(count):
             a, b, *c = tensors[index::count]
             total = float32_product(a, b).mul_(alpha)
             if beta:
                 total.add_(c[0], alpha=beta)
-            results.append(activate(activation, total).to(self.out_dtype))
+            results.append(activate(activation, total).to(result_dtype(self.problem.dtype)))
         return results

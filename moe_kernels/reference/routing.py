@@ -4,7 +4,9 @@ import math
 
 import torch
 
-from ..routing import RoutingSpec
+from ..spec.problems import LayerProblem
+from ..spec.routing import RoutingSpec
+from ..spec.tokens import Chosen, Scored
 
 
 def _best(keys: torch.Tensor, count: int) -> torch.Tensor:
@@ -45,3 +47,13 @@ def local_ids(ids: torch.Tensor, expert_map: torch.Tensor | None, experts: int) 
         known = (ids >= 0) & (ids < len(expert_map))
         ids = torch.where(known, expert_map[ids * known].long(), -1)
     return torch.where((ids >= 0) & (ids < experts), ids, -1)
+
+
+def choices(problem: LayerProblem, tokens: Scored | Chosen) -> tuple[torch.Tensor, torch.Tensor]:
+    """Of every (token, slot) pair: its float32 weight `[pairs, 1]`, and its `local_ids`."""
+    if isinstance(tokens, Scored):
+        assert problem.routing is not None
+        weights, ids = route(problem.routing, tokens.logits, tokens.score_bias)
+    else:
+        weights, ids = tokens.weights, tokens.ids
+    return weights.float().reshape(-1, 1), local_ids(ids, tokens.expert_map, problem.w2.experts).flatten()

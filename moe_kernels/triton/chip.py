@@ -1,6 +1,5 @@
 """What the kernels need to know about a device."""
 
-import functools
 import os
 import shutil
 from dataclasses import dataclass
@@ -8,8 +7,6 @@ from dataclasses import dataclass
 import torch
 import triton
 import triton.language as tl
-
-from ..backend import Declined
 
 # Triton settles this for its own library when it is imported.
 INTERPRETED = not isinstance(tl.sum, triton.JITFunction)
@@ -40,24 +37,26 @@ class Chip:
 INTERPRETER = Chip("interpreter", 89, 227 << 10, 1)
 
 
-@functools.cache
-def chip_of(device: torch.device) -> Chip:
+def wrong_chip(device: torch.device) -> str | None:
     if INTERPRETED and device.type in ("cpu", "cuda"):
-        return INTERPRETER
+        return None
     if device.type != "cuda":
-        raise Declined(
+        return (
             f"the tensors are on {device}; move them to a GPU, or set TRITON_INTERPRET=1 before Triton is "
             "imported to interpret its kernels on the CPU"
         )
     if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
-        raise Declined(
-            "Triton builds its launchers with a C compiler and there is none; install gcc or set CC"
-        )
+        return "Triton builds its launchers with a C compiler and there is none; install gcc or set CC"
+    if (gpu := torch.cuda.get_device_properties(device)).major < 8 and not torch.version.hip:
+        return f"{gpu.name} is sm_{gpu.major}{gpu.minor}, and the kernels need sm_80 or later"
+    return None
+
+
+def chip_of(device: torch.device) -> Chip:
+    if INTERPRETED:
+        return INTERPRETER
     gpu = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         return Chip("hip", 0, gpu.shared_memory_per_block, gpu.multi_processor_count)
-    capability = 10 * gpu.major + gpu.minor
-    if capability < 80:
-        raise Declined(f"{gpu.name} is sm_{capability}, and the kernels need sm_80 or later")
     shared_memory = gpu.shared_memory_per_block_optin  # type: ignore[attr-defined]
-    return Chip("cuda", capability, shared_memory, gpu.multi_processor_count)
+    return Chip("cuda", 10 * gpu.major + gpu.minor, shared_memory, gpu.multi_processor_count)

@@ -37,20 +37,24 @@ def _convert(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def decode_fp8(data: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """Its scales multiply the sums."""
-    return _convert(data, DTYPE)
+def _group_scales(scale: tl.tensor, KIND: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    """In a 16-bit type that holds each product with a code."""
+    if KIND == "e4m3":  # that has six significant bits, and lies within fp16's range
+        scale = _convert(scale, DTYPE if DTYPE.is_bf16() else tl.float16)
+    else:  # a bf16 exponent, except that 0 and 255, for 2^-127 and NaN, need a mantissa bit
+        tl.static_assert(KIND == "e8m0", "unknown group scale")
+        exponent = scale.to(tl.int16)
+        bits = exponent << 7 | tl.where((exponent + 1) & 0xFE == 0, 0x40, 0).to(tl.int16)
+        scale = bits.to(tl.bfloat16, bitcast=True)
+    return scale
 
 
 @triton.jit
-def decode_nvfp4(packed: tl.tensor, scale: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """A code times a scale has six significant bits and lies within fp16's range."""
-    return _convert(_e2m1(packed, _convert(scale, DTYPE if DTYPE.is_bf16() else tl.float16)), DTYPE)
-
-
-@triton.jit
-def decode_mxfp4(packed: tl.tensor, scale: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """A scale is a bf16 exponent, except that 0 and 255, for 2^-127 and NaN, need a mantissa bit."""
-    exponent = scale.to(tl.int16)
-    bits = exponent << 7 | tl.where((exponent + 1) & 0xFE == 0, 0x40, 0).to(tl.int16)
-    return _convert(_e2m1(packed, bits.to(tl.bfloat16, bitcast=True)), DTYPE)
+def decode(codes: tl.tensor, scale: tl.tensor, W: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    """By the format's `codes` and `group_scale`. Its float scale multiplies the sums."""
+    if W.codes == "e2m1":
+        codes = _e2m1(codes, _group_scales(scale, W.group_scale, DTYPE))
+    else:
+        tl.static_assert(W.codes == "native", "unknown codes")
+        tl.static_assert(scale is None, "unknown group scale")
+    return _convert(codes, DTYPE)

@@ -7,14 +7,14 @@ import torch
 import triton
 import triton.language as tl
 
-from ..activation import Activation
-from ..formats import FP4_GROUPS
-from ..formats.stored import WeightSpec
-from ..weights import ExpertWeights
+from ..common.memory import ceil_div
+from ..spec.activation import Activation
+from ..spec.projection import Projection
+from ..spec.weights import ExpertWeights
 from .activation import activate, activate_gated
 from .chip import Chip
-from .decode import decode_fp8, decode_mxfp4, decode_nvfp4
-from .launch import Launch, as_constant, ceil_div, follow_predecessor
+from .decode import decode
+from .launch import Launch, as_constant, follow_predecessor
 from .numerics import dot, narrow, widen
 from .plan import ENTRY
 from .tiles import Tile, choose_tile, sums_in_steps, tallest_tile
@@ -24,9 +24,11 @@ _RUN = tl.constexpr(8)  # gate rows, then as many up rows: an MMA gives rows 8 a
 
 
 class Matrices(NamedTuple):
-    """A `WeightSpec` as the kernel reads it. Strides count elements of the stored type."""
+    """A `Projection` as a constant of the kernel. Strides count elements of the stored type."""
 
-    format: str
+    codes: str
+    packing: int
+    group_scale: str  # empty if there is none
     experts: int
     n: int
     k: int
@@ -100,9 +102,9 @@ def _multiply(
     DEPTH: tl.constexpr = TILE.depth
     DTYPE: tl.constexpr = tl.float32 if W.precision == "tf32" else tokens.dtype.element_ty
     PRECISION: tl.constexpr = W.precision
-    FP4: tl.constexpr = W.format == "nvfp4" or W.format == "mxfp4"
-    # An fp8 block's scale multiplies the sum of each step, so no step may cross a block's edge.
-    SCALED_STEPS: tl.constexpr = W.format == "fp8" and scales is not None
+    GROUPED: tl.constexpr = W.group_scale != ""
+    # A block's float scale multiplies the sum of each step, so no step may cross a block's edge.
+    SCALED_STEPS: tl.constexpr = not GROUPED and scales is not None
     SPAN: tl.constexpr = W.block_columns if SCALED_STEPS else W.k
     SPAN_STEPS: tl.constexpr = (SPAN + DEPTH - 1) // DEPTH
     STEPS: tl.constexpr = W.k // SPAN * SPAN_STEPS + (W.k % SPAN + DEPTH - 1) // DEPTH
@@ -120,17 +122,14 @@ def _multiply(
             start = step // SPAN_STEPS * SPAN + step % SPAN_STEPS * DEPTH
             end = tl.minimum((step // SPAN_STEPS + 1) * SPAN, W.k)
         x = _load_columns(tokens, live, start, end, 1, DEPTH, RAGGED)
-        if FP4:
-            GROUP: tl.constexpr = W.block_columns
-            w = _load_columns(data, real, step * (DEPTH // 2), W.k // 2, W.column_stride, DEPTH // 2, RAGGED)
-            groups = _load_columns(
-                scales, real, step * (DEPTH // GROUP), W.k // GROUP, 1, DEPTH // GROUP, RAGGED
-            )
-            w = decode_nvfp4(w, groups, DTYPE) if W.format == "nvfp4" else decode_mxfp4(w, groups, DTYPE)
+        if GROUPED:
+            CODES: tl.constexpr = DEPTH // W.packing  # elements of a step's data
+            GROUPS: tl.constexpr = DEPTH // W.block_columns
+            w = _load_columns(data, real, step * CODES, W.k // W.packing, W.column_stride, CODES, RAGGED)
+            groups = _load_columns(scales, real, step * GROUPS, W.k // W.block_columns, 1, GROUPS, RAGGED)
+            w = decode(w, groups, W, DTYPE)
         else:
-            w = _load_columns(data, real, start, end, W.column_stride, DEPTH, RAGGED)
-            if w.dtype != DTYPE:
-                w = decode_fp8(w, DTYPE)
+            w = decode(_load_columns(data, real, start, end, W.column_stride, DEPTH, RAGGED), None, W, DTYPE)
         if x.dtype != DTYPE:
             x = widen(x)
 
@@ -225,30 +224,20 @@ def _grouped_gemm(
     tl.store(out + target[:, None] * WIDTH + column, result, live[:, None] & (column < WIDTH))
 
 
-class Projection:
+class Gemm:
     """One stack of weights and its activation, for tokens of one dtype on one chip."""
 
-    def __init__(self, spec: WeightSpec, activation: Activation, dtype: torch.dtype, chip: Chip) -> None:
+    def __init__(self, spec: Projection, activation: Activation, dtype: torch.dtype, chip: Chip) -> None:
         self.activation, self.chip = as_constant(activation), chip
-        # mxfp4's range exceeds fp16's. tf32 holds both operands exactly.
-        widened = spec.format == "mxfp4" and dtype == torch.float16
+        format = spec.traits
+        # Such scales exceed fp16's range. tf32 holds both operands exactly.
+        widened = format.group_scale == "e8m0" and dtype == torch.float16
         operand = torch.float32 if widened else dtype
-        block = (1, FP4_GROUPS[spec.format]) if spec.format in FP4_GROUPS else spec.block or (spec.n, spec.k)
-        expert_stride, row_stride, column_stride = spec.strides
-        self.matrices = Matrices(
-            spec.format,
-            spec.experts,
-            spec.n,
-            spec.k,
-            expert_stride,
-            row_stride,
-            column_stride,
-            spec.interleaved,
-            min(block[0], spec.n),
-            min(block[1], spec.k),
-            "tf32" if widened else "ieee",
-            sums_in_steps(spec, operand),
-        )
+        block = (1, format.group) if format.group_scale else spec.block or (spec.n, spec.k)
+        codes = format.codes, format.packing, format.group_scale or ""
+        layout = *spec.shape, *spec.strides, spec.interleaved, min(block[0], spec.n), min(block[1], spec.k)
+        precision = "tf32" if widened else "ieee"
+        self.matrices = Matrices._make((*codes, *layout, precision, sums_in_steps(spec, operand)))
         self.tallest = functools.partial(tallest_tile, spec, operand, chip)
         self.tile = functools.lru_cache(1024)(functools.partial(choose_tile, spec, operand, chip))
 
@@ -270,29 +259,23 @@ class Projection:
         With an `order` it is written to row `order[i]`; or, if `gather` gives the slots of a token, read
         from row `order[i] // gather` and multiplied by `pair_weights[order[i]]`.
         """
-        blocked = weights.format != "fp8" or weights.block is not None
+        blocked = self.matrices.group_scale or weights.block is not None
         block_scales, row_scales = (weights.scale, weights.global_scale) if blocked else (None, weights.scale)
-        entries = len(table)
+        matrices = self._readable(weights.data), self._readable(block_scales), row_scales, weights.bias
+        tensors = tokens, token_scales, pair_weights, *matrices, out, table, order
+        token_stride = self.matrices.k if token_scales is None else tokens.stride(0)
+        scales_each = 0 if row_scales is None else row_scales.numel() // self.matrices.experts
         arguments = (
-            tokens,
-            token_scales,
-            pair_weights,
-            self._readable(weights.data),
-            self._readable(block_scales),
-            row_scales,
-            weights.bias,
-            out,
-            table,
-            order,
-            entries,
-            tokens.stride(0) if token_scales is not None else self.matrices.k,
+            *tensors,
+            len(table),
+            token_stride,
             gather,
-            0 if row_scales is None else row_scales.numel() // self.matrices.experts,
+            scales_each,
             self.matrices,
             self.activation,
             tile,
         )
-        programs = entries * ceil_div(self.matrices.n, tile.rows)
+        programs = len(table) * ceil_div(self.matrices.n, tile.rows)
         return Launch(_grouped_gemm, programs, arguments, tile.warps, tile.stages)
 
     def _readable(self, tensor: torch.Tensor | None) -> torch.Tensor | None:

@@ -57,11 +57,3 @@ def as_constant(record: Any) -> tuple[object, ...]:
     """A dataclass as a named tuple: under a compile hook, such as vLLM's, Triton writes constants as JSON."""
     fields = dataclasses.asdict(record)
     return collections.namedtuple(type(record).__name__, fields)(**fields)
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def ceil_power_of_2(n: int) -> int:
-    return 1 << (n - 1).bit_length()

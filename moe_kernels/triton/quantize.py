@@ -4,8 +4,9 @@ import torch
 import triton
 import triton.language as tl
 
+from ..common.memory import ceil_div, ceil_power_of_2
 from .chip import Chip
-from .launch import Launch, ceil_div, ceil_power_of_2, follow_predecessor
+from .launch import Launch, follow_predecessor
 from .numerics import E4M3_MAX, FLOAT32_TINY, narrow, widen
 
 

@@ -6,9 +6,11 @@ import torch
 import triton
 import triton.language as tl
 
-from ..backend import LayerCall, LayerProblem
+from ..common.memory import ceil_div, ceil_power_of_2
+from ..spec.problems import LayerProblem
+from ..spec.tokens import Chosen, Scored
 from .chip import Chip
-from .launch import Launch, as_constant, ceil_div, ceil_power_of_2, follow_predecessor
+from .launch import Launch, as_constant, follow_predecessor
 from .numerics import FLOAT32_TINY, widen
 from .plan import write_entries
 
@@ -147,24 +149,19 @@ def _choose(
         write_entries(table, pair, ids, pair, live.to(tl.int32), real)
 
 
-def choose(problem: LayerProblem, call: LayerCall, choice: Choice, chip: Chip) -> Launch:
-    routing = None if call.logits is None else problem.routing
+def choose(problem: LayerProblem, call: Scored | Chosen, choice: Choice, chip: Chip) -> Launch:
+    routing = problem.routing if isinstance(call, Scored) else None
     groups = members = 1
     if routing is not None:
         groups = routing.groups if routing.top_groups < routing.groups else 1
         groups, members = ceil_power_of_2(groups), ceil_power_of_2(routing.experts // groups)
     tokens, map_size = len(call.x), 0 if call.expert_map is None else len(call.expert_map)
-    tensors = (call.logits, call.score_bias, call.ids, call.weights, call.expert_map, *choice)
-    constants = (
-        routing and as_constant(routing),
-        groups,
-        members,
-        problem.top_k,
-        ceil_power_of_2(problem.top_k),
-    )
+    given = (getattr(call, name, None) for name in ("logits", "score_bias", "ids", "weights", "expert_map"))
+    slots = ceil_power_of_2(problem.top_k)
+    constants = routing and as_constant(routing), groups, members, problem.top_k, slots
     return Launch(
         _choose,
         ceil_div(tokens, chip.tokens_per_program),
-        (*tensors, tokens, problem.w2.experts, map_size, *constants, chip.tokens_per_program),
+        (*given, *choice, tokens, problem.w2.experts, map_size, *constants, chip.tokens_per_program),
         warps=ceil_div(groups * members, 1024),
     )

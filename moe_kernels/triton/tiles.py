@@ -8,10 +8,9 @@ from typing import NamedTuple
 
 import torch
 
-from ..formats import FP4_GROUPS
-from ..formats.stored import WeightSpec
+from ..common.memory import ceil_div, ceil_power_of_2
+from ..spec.projection import Projection
 from .chip import Chip
-from .launch import ceil_div, ceil_power_of_2
 
 _MIN_DEPTH = 32  # one fp8 MMA, and one mxfp4 group
 _MAX_STAGES = 6
@@ -41,7 +40,7 @@ def busy_tiles(pairs: int, experts: int, tokens: int) -> int:
     return max(min(pairs, experts), pairs // tokens)
 
 
-def tallest_tile(weights: WeightSpec, operand: torch.dtype, chip: Chip, load: float) -> int:
+def tallest_tile(weights: Projection, operand: torch.dtype, chip: Chip, load: float) -> int:
     """Summing in steps needs a second accumulator, and float32 twice the room. `load`: an expert's rows."""
     if operand.itemsize == 1 and weights.block is None and chip.capability == 90:
         # A tall program then has its processor to itself, which pays over a long K and many tiles.
@@ -49,19 +48,20 @@ def tallest_tile(weights: WeightSpec, operand: torch.dtype, chip: Chip, load: fl
     return 64 if sums_in_steps(weights, operand) or operand.itemsize == 4 or chip.vendor == "hip" else 128
 
 
-def sums_in_steps(weights: WeightSpec, operand: torch.dtype) -> bool:
+def sums_in_steps(weights: Projection, operand: torch.dtype) -> bool:
     """Whether each step's sum is added in float32. Hopper's fp8 tensor cores truncate while they sum, which
     loses much of a long run of products that share a sign."""
     return weights.block is not None or operand.itemsize == 1
 
 
-def stage_bytes(weights: WeightSpec, operand: torch.dtype, tokens: int, rows: int, depth: int) -> int:
-    group = FP4_GROUPS.get(weights.format)
-    row_bytes = depth // 2 + depth // group if group else depth * weights.dtype.itemsize
+def stage_bytes(weights: Projection, operand: torch.dtype, tokens: int, rows: int, depth: int) -> int:
+    format = weights.traits
+    groups = depth // format.group if format.group_scale else 0
+    row_bytes = depth * weights.dtype.itemsize // format.packing + groups
     return rows * row_bytes + tokens * depth * operand.itemsize
 
 
-def choose_tile(weights: WeightSpec, operand: torch.dtype, chip: Chip, tokens: int, busy: int | None) -> Tile:
+def choose_tile(weights: Projection, operand: torch.dtype, chip: Chip, tokens: int, busy: int | None) -> Tile:
     """`operand` is the type that is multiplied. Without `busy_tiles`, the load has no say."""
     decoded = weights.dtype != operand
     scarce = busy is not None and busy * ceil_div(weights.n, 128) <= 2 * chip.processors
@@ -69,8 +69,8 @@ def choose_tile(weights: WeightSpec, operand: torch.dtype, chip: Chip, tokens: i
 
     if operand.itemsize == 4:
         rows, depth = 64, 32
-    elif tokens <= 32 and (scarce or weights.format == "dense"):
-        rows, depth = 64, 256 if weights.format in FP4_GROUPS else 2 * line
+    elif tokens <= 32 and (scarce or not weights.traits.is_quantized):
+        rows, depth = 64, 256 if weights.traits.packing > 1 else 2 * line
     elif decoded:
         rows, depth = 128, 128 if tokens <= 32 else 64
     else:

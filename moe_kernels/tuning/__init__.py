@@ -1,4 +1,4 @@
-"""The optional autotuner. `moe_kernels.tuned` stores and applies what it finds."""
+"""The optional autotuner. `runtime/tuned.py` stores and applies what it finds."""
 
 from .search import Ranking, tune, tune_problems
 

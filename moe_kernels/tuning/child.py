@@ -9,8 +9,9 @@ import sys
 import tempfile
 from collections.abc import Sequence
 
-from ..backend import Declined, LayerProblem
-from ..tuned import Setting
+from ..common.errors import Declined
+from ..runtime.tuned import Setting
+from ..spec.problems import LayerProblem
 
 _SETUP_SECONDS = 600  # to import PyTorch, make the weights and find the right answer
 

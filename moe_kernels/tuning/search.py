@@ -9,15 +9,18 @@ from dataclasses import dataclass, field
 import torch
 from tqdm import tqdm
 
-from .. import dispatch, inventory, runner, tuned
-from ..backend import Declined, LayerProblem
-from ..checks import check_choice, check_count, check_type
-from ..cutlass import build, config, source, variants
-from ..formats.stored import Stored
+from ..common.checks import check_choice, check_count, check_type
+from ..common.errors import Declined
+from ..common.memory import ceil_power_of_2, has_values
+from ..cutlass.sm90 import source, variants
+from ..cutlass.sm90.kernels import Kernels
+from ..cutlass.sm90.schedule import schedule
+from ..jit import build
 from ..layer import FusedMoE
-from ..memory import has_values
-from ..tuned import Setting
-from ..workspace import MAX_CHUNK_TOKENS, chunk_tokens
+from ..runtime import dispatch, runner, tuned
+from ..runtime.tuned import Setting
+from ..spec.problems import LayerProblem
+from ..spec.workspace import MAX_CHUNK_TOKENS, chunk_tokens
 from .child import Child
 
 TOKENS = tuple(1 << power for power in range(14))
@@ -38,9 +41,8 @@ class Ranking:
     @property
     def gain(self) -> float:
         """The default's time over the chosen setting's; NaN if the default failed."""
-        return self.seconds.get(self.default, math.nan) / self.seconds.get(
-            self.chosen or self.default, math.nan
-        )
+        default, kept = (self.seconds.get(s, math.nan) for s in (self.default, self.chosen or self.default))
+        return default / kept
 
     def __str__(self) -> str:
         first = self.tokens // 2 + 1
@@ -48,9 +50,8 @@ class Ranking:
         for setting in sorted(self.seconds, key=self.seconds.__getitem__):
             marks = " [default]" * (setting == self.default) + " [kept]" * (setting == self.chosen)
             lines.append(f"{1e6 * self.seconds[setting]:12.1f} us  {setting}{marks}")
-        return "\n".join(
-            lines + [f"{'skipped':>15}  {setting}: {why}" for setting, why in self.skipped.items()]
-        )
+        lines += [f"{'skipped':>15}  {setting}: {why}" for setting, why in self.skipped.items()]
+        return "\n".join(lines)
 
 
 class Search:
@@ -59,19 +60,17 @@ class Search:
     def __init__(self, problem: LayerProblem, backend: str, others: Collection[str], child: Child) -> None:
         self.problem, self._backend, self._child = problem, backend, child
         self._others = [] if problem.batch_invariant else [name for name in others if name != backend]
-        w2 = problem.w2
-        outline = Stored(w2.format, (w2.experts, w2.n, w2.k), torch.empty(0))
-        self.most_tokens = chunk_tokens(outline, problem.top_k)
-        self.unbuilt: dict[config.Kernels, str] = {}
+        self.most_tokens = chunk_tokens(problem.w2, problem.top_k)
+        self.unbuilt: dict[Kernels, str] = {}
         self._failed: set[Setting] = set()  # they are not tried again at other token counts
 
-    def libraries(self) -> list[config.Kernels]:
+    def libraries(self) -> list[Kernels]:
         return variants.libraries(self.problem) if self._backend == "cutlass" else []
 
     def _default(self, tokens: int) -> Setting:
         if self._backend != "cutlass":
             return Setting(self._backend)
-        return Setting("cutlass", config.schedule(self.problem, self.libraries()[0], tokens, self._sms()))
+        return Setting("cutlass", schedule(self.problem, self.libraries()[0], tokens, self._sms()))
 
     def _sms(self) -> int:
         return torch.cuda.get_device_properties(self.problem.device).multi_processor_count
@@ -117,7 +116,7 @@ class Search:
         return ranking
 
 
-def _build(job: tuple[Search, config.Kernels]) -> None:
+def _build(job: tuple[Search, Kernels]) -> None:
     build.library_for(source.layer_source(job[0].problem, job[1]))
 
 
@@ -136,7 +135,7 @@ def tune_problems(
         check_choice("backends", name, dispatch.BACKENDS)
     if not 0 < timeout < 1e6:
         raise ValueError(f"timeout: expected a positive number of seconds, got {timeout}")
-    counts, results = sorted(set(map(tuned.ceiling, tokens))), []
+    counts, results = sorted(set(map(ceil_power_of_2, tokens))), []
     say = tqdm.write if verbose else lambda _: None
     with contextlib.closing(Child(timeout)) as child:
         child.start()  # it imports PyTorch while nvcc runs
@@ -152,7 +151,7 @@ def tune_problems(
                 bar.update()
             bar.set_description("timing")
             for search in searches:
-                say(about := inventory.summary(search.problem))
+                say(about := str(search.problem))
                 rankings: list[Ranking] = []
                 results.append(rankings)
                 for count in counts:

@@ -12,49 +12,35 @@ from multiprocessing.connection import Connection
 
 import torch
 
-from .. import dispatch, measure
-from ..backend import Declined, LayerCall, LayerKernel, LayerProblem
-from ..formats import fragments
-from ..formats.stored import CHECKPOINT, WeightSpec
+from .. import measure
+from ..common.errors import Declined
+from ..common.memory import made_current
+from ..formats.base import CHECKPOINT
 from ..measure.timing import Inputs
-from ..memory import made_current
 from ..reference.routing import route
-from ..tuned import Setting
-from ..weights import ExpertWeights
+from ..runtime import dispatch
+from ..runtime.tuned import Setting
+from ..spec.family import Kernel
+from ..spec.problems import LayerProblem
+from ..spec.projection import Projection
+from ..spec.tokens import Scored
+from ..spec.weights import ExpertWeights, allocate, repack
 
-_FP4_RMS = 3  # of random codes
 
-
-def seeded_weights(spec: WeightSpec, device: torch.device) -> ExpertWeights:
+def seeded_weights(spec: Projection, device: torch.device) -> ExpertWeights:
     """Weights of this `spec()` that keep the variance of their input."""
-    shape, std = (spec.experts, spec.n, spec.k), spec.k**-0.5
-    rows, columns = spec.block or (1, 1)
-    grid = {"tensor": (), "halves": (2,), "channel": (spec.n,)}.get(
-        spec.granularity or "", (-(-spec.n // rows), -(-spec.k // columns))
-    )
+    format, std = spec.traits, spec.k**-0.5
     with device:
-        extras: dict = {"block": spec.block, "interleaved": spec.interleaved}
-        if spec.bias_dtype is not None:
-            extras["bias"] = 0.1 * torch.randn(shape[:2], dtype=spec.bias_dtype)
-        if spec.static_input:
-            extras["input_scale"] = torch.full(shape[:1], 0.1)
-        if spec.format in fragments.GROUPS:
-            data = torch.randint(256, (*shape[:2], spec.k // 2), dtype=torch.uint8)
-            groups = (*shape[:2], spec.k // fragments.GROUPS[spec.format])
-            if spec.format == "nvfp4":
-                extras["scale"] = torch.ones(groups, dtype=torch.half).to(torch.float8_e4m3fn)
-                extras["global_scale"] = (0.5 + torch.rand(spec.experts, *grid)) * std / _FP4_RMS
-            else:
-                exponent = 127 + round(math.log2(std / _FP4_RMS))
-                extras["scale"] = torch.randint(exponent - 1, exponent + 1, groups, dtype=torch.uint8)
-        else:
-            data = torch.empty_strided(shape, spec.strides, dtype=spec.dtype)
-            for matrix in data:
-                matrix.copy_(torch.randn(shape[1:]) * (std if spec.format == "dense" else 1))
-            if spec.format == "fp8":
-                extras["scale"] = (0.5 + torch.rand(spec.experts, *grid)) * std
-    weights = ExpertWeights(spec.format, shape, data, **extras)
-    return weights if spec.layout == CHECKPOINT else fragments.pack(weights)
+        weights = allocate(spec)
+        for expert in range(spec.experts):
+            parts = {"data": std * torch.randn(spec.n, spec.k), "bias": 0.1 * torch.randn(spec.n)}
+            if format.encode is not None:
+                parts |= format.encode(parts["data"], next(iter(format.variants.values())))
+            for name, stack in weights.tensors().items():
+                if name == format.float_scale:  # of any granularity
+                    parts[name] = parts[name].mean() * (0.5 + torch.rand(stack.shape[1:]))
+                stack[expert] = 0.1 if name == "input_scale" else parts[name]
+    return weights if spec.layout == CHECKPOINT else repack(weights)
 
 
 class Bench:
@@ -63,16 +49,13 @@ class Bench:
     def __init__(self, problem: LayerProblem) -> None:
         torch.manual_seed(0)
         self._problem = problem
-        self._weights = (
-            seeded_weights(problem.w13, problem.device),
-            seeded_weights(problem.w2, problem.device),
-        )
+        self._weights = [seeded_weights(spec, problem.device) for spec in (problem.w13, problem.w2)]
         biased = problem.routing is not None and problem.routing.has_bias
         self._bias = 0.01 * torch.randn(problem.w2.experts, device=problem.device) if biased else None
         self._inputs = functools.lru_cache(1)(self._make_inputs)
 
-    def _run(self, kernel: LayerKernel, x: torch.Tensor, logits: torch.Tensor, out: torch.Tensor) -> None:
-        kernel(LayerCall(x, *self._weights, out, logits, self._bias))
+    def _run(self, kernel: Kernel, x: torch.Tensor, logits: torch.Tensor, out: torch.Tensor) -> None:
+        kernel(Scored(x, None, logits, self._bias), self._weights, out, None)
 
     def _make_inputs(self, tokens: int) -> tuple[Inputs, torch.Tensor]:
         """Enough to keep the weights out of L2, some experts more popular; and the first one's answer."""
@@ -84,7 +67,7 @@ class Bench:
                 x = torch.randn(tokens, problem.w2.n).to(problem.dtype)
                 inputs.append((x, torch.randn(tokens, len(popularity)) + popularity, torch.empty_like(x)))
         expected = torch.empty_like(x, dtype=torch.float32)
-        self._run(dispatch._layer_kernel(problem, "torch"), *inputs[0][:2], expected)
+        self._run(dispatch.untuned_kernel(problem, "torch"), *inputs[0][:2], expected)
         return inputs, expected
 
     def _is_decided(self, logits: torch.Tensor) -> torch.Tensor:
@@ -96,10 +79,10 @@ class Bench:
 
     def _checked_timer(self, setting: Setting, tokens: int) -> Callable[[], float]:
         problem, (inputs, expected) = self._problem, self._inputs(tokens)
-        run = functools.partial(self._run, setting.kernel(problem, tokens, dispatch._layer_kernel))
+        run = functools.partial(self._run, setting.kernel(problem, tokens, dispatch.untuned_kernel))
         out = inputs[0][2].fill_(math.nan)
         run(*inputs[0])
-        rounds_to_fp8 = problem.precision != "16bit" and "fp8" in (problem.w13.format, problem.w2.format)
+        rounds_to_fp8 = problem.may_round_to_fp8(problem.w13) or problem.may_round_to_fp8(problem.w2)
         # Row by row, so that one wrong row cannot hide among many. Single rows vary, hence twice the bound.
         norms = expected.norm(dim=1)
         errors = (out - expected).norm(dim=1) / norms.clamp(min=norms.mean())

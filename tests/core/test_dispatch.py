@@ -7,15 +7,19 @@ import pytest
 import torch
 from targets import TOP_2, TORCH, Target
 
-from moe_kernels import FusedMoE, dispatch, fused_experts, fused_moe, grouped_mm, reference, runner
-from moe_kernels.backend import Declined
+from moe_kernels import FusedMoE, fused_experts, fused_moe, grouped_mm, reference
+from moe_kernels.common.errors import Declined
+from moe_kernels.reference.experts import Layer
+from moe_kernels.runtime import dispatch, runner
+from moe_kernels.spec.family import Family
+from moe_kernels.spec.problems import LayerProblem
 
 
 @pytest.fixture(autouse=True)
 def cold(monkeypatch):
     monkeypatch.delenv("MOE_KERNELS_BACKEND", raising=False)
     monkeypatch.setattr(runner, "_runners", {})
-    monkeypatch.setattr(dispatch, "_layer_kernels", {})
+    monkeypatch.setattr(dispatch, "_kernels", {})
     dispatch._warn_once.cache_clear()
 
 
@@ -61,9 +65,7 @@ def test_the_environment_stands_in_for_auto_only(monkeypatch):
 
 def test_one_build_serves_logits_ids_functions_and_every_token_count(monkeypatch):
     built = []
-    monkeypatch.setattr(
-        reference, "layer_kernel", lambda problem: built.append(problem) or reference.Layer(problem)
-    )
+    monkeypatch.setitem(reference.FAMILY.kernels, LayerProblem, lambda p: built.append(p) or Layer(p))
     case = TORCH.case("nvfp4")
     for dtype, builds in ((torch.bfloat16, 1), (torch.float16, 2)):
         for tokens in (1, 50):
@@ -78,10 +80,10 @@ def test_explain_follows_a_call_that_falls_further(monkeypatch):
     def bf16_only(problem):
         if problem.dtype != torch.bfloat16:
             raise Declined("it needs bf16")
-        return reference.Layer(problem)
+        return Layer(problem)
 
-    picky = type("Picky", (), {"prepare": reference.prepare, "layer_kernel": bf16_only})
-    monkeypatch.setattr(dispatch, "_load", lambda name: reference if name == "torch" else picky)
+    picky = Family(kernels={LayerProblem: bf16_only})
+    monkeypatch.setattr(dispatch, "_families", lambda name: [reference.FAMILY if name == "torch" else picky])
     case = TORCH.case("nvfp4", backend="auto")
     assert case.layer.explain().startswith("cutlass: ")
     x, logits = case.inputs(4)
@@ -91,6 +93,24 @@ def test_explain_follows_a_call_that_falls_further(monkeypatch):
         in case.layer.explain()
     )
     assert "in chunks of at most 65536 tokens" in case.layer.explain(tokens=10**6)
+
+
+def test_a_back_ends_families_are_asked_in_order_and_the_one_for_this_chip_gives_the_reason(monkeypatch):
+    def decline(_):
+        raise Declined("too wide")
+
+    other_chip = Family(kernels={LayerProblem: Layer}, wrong_chip=lambda _: "another chip")
+    families = [Family(kernels={}), other_chip]
+    monkeypatch.setattr(dispatch, "_families", lambda _: families)
+    for reason, added in (
+        ("another chip", Family(kernels={LayerProblem: decline})),
+        ("too wide", reference.FAMILY),
+    ):
+        with pytest.raises(Declined, match=reason):
+            TORCH.case(backend="cutlass")
+        families.append(added)
+    case = TORCH.case(backend="cutlass")
+    case.check(*case.inputs(4))
 
 
 @pytest.mark.gpu

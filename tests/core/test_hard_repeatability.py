@@ -11,7 +11,8 @@ import pytest
 import torch
 from targets import capture, formats
 
-from moe_kernels import Routing, dispatch, grouped_mm, runner
+from moe_kernels import Routing, grouped_mm
+from moe_kernels.runtime import dispatch, runner
 
 SOME_FORMATS = formats("dense", "fp8-block", "nvfp4")
 
@@ -37,7 +38,7 @@ def test_four_threads_starting_cold(target, monkeypatch):
     if target.interpreted:
         pytest.skip("Triton's interpreter is not thread-safe")
     monkeypatch.setattr(runner, "_runners", {})
-    monkeypatch.setattr(dispatch, "_layer_kernels", {})
+    monkeypatch.setattr(dispatch, "_kernels", {})
     case = target.case()
     inputs = [case.inputs(tokens, seed=tokens) for tokens in (1, 4, 40, 70)]
     rounds = 100 if target.device == "cuda" else 10

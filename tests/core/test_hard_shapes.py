@@ -7,7 +7,8 @@ import pytest
 import torch
 from targets import exhaustive
 
-from moe_kernels import Activation, ExpertWeights, Routing, workspace, workspace_bytes
+from moe_kernels import Activation, ExpertWeights, Routing, workspace_bytes
+from moe_kernels.spec import workspace
 
 RAGGED = [
     ("dense", 96, 704, True),

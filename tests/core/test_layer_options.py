@@ -5,7 +5,9 @@ import pytest
 import torch
 from targets import TOP_2, every_format, exhaustive, formats
 
-from moe_kernels import Activation, ExpertWeights, Routing, fused_experts, fused_moe, runner
+from moe_kernels import Activation, ExpertWeights, Routing, fused_experts, fused_moe
+from moe_kernels.runtime import runner
+from moe_kernels.spec.tokens import Scored
 
 # Which activation each format is built with. The other pairs are exhaustive.
 ACTIVATIONS = {
@@ -180,11 +182,10 @@ def test_large_batches_run_in_aligned_chunks(target, most):
     case = target.case()
     layer, (x, logits) = case.layer, case.inputs(45)
     problem = runner.layer_problem(x.dtype, layer.w13, layer.w2, 2, TOP_2.spec(8), layer._options)
-    y = runner.Runner(problem, most, target.backend)(x, layer.w13, layer.w2, logits, *[None] * 6)
+    y = runner.Runner(problem, most, target.backend).run(Scored(x, None, logits), (layer.w13, layer.w2))
     oracle.assert_close(y, case.expected(x, logits))
 
     narrow = torch.zeros(45, 3, dtype=torch.bfloat16)
-    call = runner.LayerCall(narrow, layer.w13, layer.w2, narrow, narrow)
-    parts = list(runner._chunks(call, most))
+    parts = [Scored(narrow, None, narrow).rows(part) for part in runner.chunks(45, most)]
     assert sum(len(part.x) for part in parts) == 45
     assert all(0 < len(part.x) <= most and part.x.data_ptr() % 16 == 0 for part in parts)

@@ -1,70 +1,114 @@
-"""Imports point down only, and importing the package is cheap."""
+"""The package's shape: imports point down, formats stay in one place, and importing is cheap."""
 
 import ast
 import dataclasses
+import graphlib
 import subprocess
 import sys
 from pathlib import Path
 
 import oracle
+import pytest
 import torch
 
 import moe_kernels
-from moe_kernels import ExpertWeights
-from moe_kernels.formats.stored import WeightSpec
+from moe_kernels import ExpertWeights, FusedMoE, Routing, fused_moe, grouped_mm
+from moe_kernels.formats import FORMATS, VARIANTS
+from moe_kernels.formats.base import TENSOR_NAMES
+from moe_kernels.formats.blocks import OPERANDS
+from moe_kernels.runtime import ops
+from moe_kernels.spec.projection import Projection
+from moe_kernels.spec.weights import repack
 
 PACKAGE = Path(moe_kernels.__file__).parent
-# From the bottom. A name may import those of earlier lines; anything unlisted is at the top.
+# From the bottom. A part may import those of earlier lines.
 LAYERS = [
-    "version checks memory",
-    "formats activation routing",
-    "weights workspace",
-    "backend autocast partition",
-    "cutlass triton reference",
-    "tuned",
-    "dispatch plan",
-    "runner matmul stock_dispatch",
-    "ops state",
+    "version compat",
+    "common",
+    "formats jit",
+    "spec",
+    "triton reference",
+    "cutlass",
+    "runtime",
     "functional gemm layer",
-    "lists",
+    "checkpoint measure",
+    "parallel tuning adapters",
+    "cli __init__",
+    "__main__",
 ]
 HEIGHT = {name: height for height, line in enumerate(LAYERS) for name in line.split()}
+MODULES = {
+    ".".join(path.relative_to(PACKAGE).with_suffix("").parts): ast.parse(path.read_text())
+    for path in PACKAGE.rglob("*.py")
+}
 # The convenience methods, which import inside their bodies.
 DELEGATIONS = {
-    ("weights", "dispatch"),
-    ("routing", "functional"),
-    ("layer", "checkpoint"),
+    ("spec.weights", "runtime.dispatch"),
+    ("spec.routing", "functional"),
+    ("layer", "checkpoint.__init__"),
     ("layer", "parallel"),
 }
+# Outside `formats/`, a format's name may be compared only where files and frameworks are translated.
+TRANSLATIONS = {"checkpoint.matrices", "adapters.vllm.translate"}
 
-# Blackwell's FP4 layer routes, sorts and activates in PyTorch, around CUTLASS's stock GEMM.
-BORROWED = {"cutlass/stock/blackwell.py imports plan", "cutlass/stock/blackwell.py imports reference"}
 
-
-def imports(path):
-    """(the top-level part of the package that is imported, whether inside a function)"""
-    tree, package = ast.parse(path.read_text()), path.relative_to(PACKAGE.parent).parts[:-1]
-    deferred = {node for f in ast.walk(tree) if isinstance(f, ast.FunctionDef) for node in ast.walk(f)}
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            level, module = getattr(node, "level", 0), getattr(node, "module", None)
-            base = [*package[: len(package) + 1 - level] * bool(level), *filter(None, [module])]
-            for alias in node.names:
-                parts = ".".join([*base, alias.name]).split(".")
-                if parts[0] == "moe_kernels":
-                    yield (*parts, "__init__")[1], node in deferred
+def imports(name):
+    """The package's modules that this one imports, anywhere in its text."""
+    package = name.split(".")[:-1]
+    for node in ast.walk(MODULES[name]):
+        assert "moe_kernels" not in str(getattr(node, "module", "")).split("."), "imports are relative"
+        for alias in node.names if isinstance(node, ast.ImportFrom) and node.level else ():
+            base = package[: len(package) + 1 - node.level] + (node.module or "").split()
+            choices = [*base, alias.name], [*base, alias.name, "__init__"], base, [*base, "__init__"]
+            other = next(path for path in map(".".join, choices) if path in MODULES)
+            if (name, other) not in DELEGATIONS:
+                yield other
 
 
 def test_imports_point_down():
-    upward = []
-    for path in PACKAGE.rglob("*.py"):
-        own = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
-        for other, deferred in imports(path) if own in HEIGHT else ():
-            below = other == own or HEIGHT.get(other, len(LAYERS)) < HEIGHT[own]
-            if not below and not (deferred and (own, other) in DELEGATIONS):
-                upward.append(f"{path.relative_to(PACKAGE)} imports {other}")
-    assert set(upward) <= BORROWED
-    assert ("runner", False) in set(imports(PACKAGE / "layer.py"))
+    for name in MODULES:
+        own = name.split(".")[0]
+        for other in (module.split(".")[0] for module in imports(name)):
+            assert other == own or HEIGHT[other] < HEIGHT[own], f"{name} imports {other}"
+    assert "runtime.runner" in imports("layer")
+
+
+def test_imports_make_no_circle():
+    order = list(graphlib.TopologicalSorter({name: set(imports(name)) for name in MODULES}).static_order())
+    assert len(order) == len(MODULES)
+
+
+def test_no_code_asks_for_a_format_by_name():
+    names = {*FORMATS, *VARIANTS, *OPERANDS}
+    for name, tree in MODULES.items():
+        if name.startswith("formats.") or name in TRANSLATIONS:
+            continue
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Compare) and "precision" not in ast.unparse(node):  # fp8 is one too
+                constants = {inner.value for inner in ast.walk(node) if isinstance(inner, ast.Constant)}
+                assert not constants & names, f"{name}: {ast.unparse(node)}"
+
+
+@pytest.mark.parametrize(
+    ("change", "message"), [({"format": "fp7"}, "format"), ({"layout": "tiled"}, "layout")]
+)
+def test_an_unknown_format_or_layout_is_an_error_everywhere(change, message, target):
+    w13, w2 = oracle.random_experts("mxfp4", device=target.device)
+    unknown, x = dataclasses.replace(w2, **change), target.randn(4, 128, dtype=torch.bfloat16)
+    for use in (
+        unknown.dequantize,
+        unknown.spec,
+        lambda: unknown.prepare(backend=target.backend),
+        lambda: FusedMoE(w13, unknown, Routing(2), backend=target.backend),
+        lambda: fused_moe(x, x[:, :8], w13, unknown, Routing(2), backend=target.backend),
+        lambda: grouped_mm(x.expand(8, 4, 128), unknown, backend=target.backend),
+    ):
+        with pytest.raises(ValueError, match=f"{message}: expected one of"):
+            use()
+
+
+def test_the_operations_carry_every_tensor():
+    assert set(ops.WEIGHT_TENSORS) == set(TENSOR_NAMES)
 
 
 def test_importing_starts_no_cuda_and_loads_no_compiler():
@@ -104,9 +148,9 @@ def test_weights_that_need_different_kernels_never_share_one():
         dataclasses.replace(fp8, block=(64, 64)),
         dataclasses.replace(fp8, input_scale=torch.ones(2)),
         dataclasses.replace(fp4, global_scale=torch.ones(2, 2)),
-        dataclasses.replace(fp4, layout="another"),
+        repack(fp4),
     ]
     specs = [weights.spec() for weights in variants]
     assert len({weights._signature for weights in variants}) == len(set(specs))
-    for field in dataclasses.fields(WeightSpec):
+    for field in dataclasses.fields(Projection):
         assert len({getattr(spec, field.name) for spec in specs}) > 1, field.name

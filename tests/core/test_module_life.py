@@ -11,8 +11,9 @@ from targets import TOP_2, TORCH, every_format, formats
 from torch.autograd import forward_ad
 
 from moe_kernels import ExpertWeights, FusedMoE, Routing, reference
-from moe_kernels.backend import Declined
+from moe_kernels.common.errors import Declined
 from moe_kernels.formats import fragments
+from moe_kernels.spec.weights import repack
 
 SOME_FORMATS = formats("dense", "fp8-block", "nvfp4", "mxfp4")
 
@@ -23,11 +24,11 @@ def repacking_on_the_cpu(monkeypatch):
 
     def prepare(weights):
         try:
-            return fragments.pack(weights) if weights.format in fragments.GROUPS else weights
+            return repack(weights)
         except fragments.Inexact as reason:
             raise Declined(str(reason)) from reason
 
-    monkeypatch.setattr(reference, "prepare", prepare)
+    monkeypatch.setattr(reference.FAMILY, "prepare", prepare)
 
 
 def same_bytes(first, second):

@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from moe_kernels import Activation, Routing, grouped_mm
-from moe_kernels.activation import ACTIVATIONS, LAYER_ACTIVATIONS
+from moe_kernels.spec.activation import ACTIVATIONS, LAYER_ACTIVATIONS
 
 DTYPES = st.sampled_from([torch.bfloat16, torch.float16])
 # Layers that other tests build anyway. A GPU draws its calls freely and its layers from these.

@@ -6,14 +6,17 @@ import oracle
 import pytest
 import torch
 
-from moe_kernels import Activation, ExpertWeights, Routing, cutlass
-from moe_kernels.activation import IDENTITY
-from moe_kernels.backend import Declined, LayerCall, MatmulProblem
+from moe_kernels import Activation, ExpertWeights, Routing
 from moe_kernels.cli import blackwell as trials
 from moe_kernels.cli import doctor, selftest
+from moe_kernels.common.errors import Declined
 from moe_kernels.cutlass.stock import blackwell, chip, lists
+from moe_kernels.formats.blocks import DENSE, NVFP4
 from moe_kernels.reference import blocks as reference
-from moe_kernels.runner import Options, layer_problem
+from moe_kernels.runtime import dispatch
+from moe_kernels.spec.activation import IDENTITY
+from moe_kernels.spec.problems import MatmulProblem, Options, ScaledProblem, layer_problem
+from moe_kernels.spec.tokens import Chosen, Grouped, Scored
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.hopper)]
 GPU, ROUTING = torch.device("cuda", 0), Routing(2)
@@ -29,8 +32,9 @@ def run_layer(x, w13, w2, activation=oracle.SILU, weight_input=False, **routed):
     if x.is_cuda:
         layer = blackwell.layer_kernel(problem)
     else:
-        layer = blackwell.Fp4Layer(problem, reference.Converter(), *[reference.Matmul("nvfp4")] * 2)
-    layer(LayerCall(x, w13, w2, out, **routed))
+        products = (ScaledProblem(x.device, NVFP4, torch.uint8, x.dtype, *w.shape[1:]) for w in (w13, w2))
+        layer = blackwell.Fp4Layer(problem, reference.Converter(), *map(reference.Matmul, products))
+    layer((Scored if "logits" in routed else Chosen)(x, None, **routed), (w13, w2), out, None)
     return out
 
 
@@ -89,12 +93,13 @@ def test_grouped_mm_with_offsets_that_decrease_and_overshoot(device):
     weights = oracle.random_weights("dense", 4, 144, 160, device=device)
     a = oracle.randn(200, 160, device=device).bfloat16()
     problem = MatmulProblem(a.device, a.dtype, a.dtype, weights.spec(), IDENTITY)
+    product = ScaledProblem(a.device, DENSE, a.dtype, a.dtype, 144, 160)
     kernel = (
-        blackwell.matmul_kernel(problem) if a.is_cuda else blackwell.DenseMatmul(reference.Matmul(a.dtype))
+        blackwell.matmul_kernel(problem) if a.is_cuda else blackwell.DenseMatmul(reference.Matmul(product))
     )
     for ends in ([-5, 129, 3, 999], [1, 1, 128, 150]):
         ends, out = torch.tensor(ends, dtype=torch.int32, device=device), a.new_full((200, 144), torch.nan)
-        kernel(a, weights, ends, out)
+        kernel(Grouped(a, ends), [weights], out, None)
         oracle.assert_close(out, oracle.grouped_mm(a, weights, ends))
 
 
@@ -132,12 +137,16 @@ def b200(monkeypatch, tmp_path):
 def test_unchecked_kernels_are_declined_with_the_cure(b200):
     w13, w2 = oracle.random_experts("nvfp4")
     with pytest.raises(Declined, match="run `moe-kernels doctor`"):
-        cutlass.layer_kernel(dataclasses.replace(problem_of(w13, w2), device=GPU))
+        dispatch.untuned_kernel(dataclasses.replace(problem_of(w13, w2), device=GPU), "cutlass")
     with pytest.raises(Declined, match='activation_precision="fp4"'):
-        cutlass.layer_kernel(dataclasses.replace(problem_of(w13, w2, precision=None), device=GPU))
+        dispatch.untuned_kernel(
+            dataclasses.replace(problem_of(w13, w2, precision=None), device=GPU), "cutlass"
+        )
     dense = oracle.random_weights("dense", 2, 128, 128).spec()
     with pytest.raises(Declined, match="run `moe-kernels doctor`"):
-        cutlass.matmul_kernel(MatmulProblem(GPU, torch.bfloat16, torch.bfloat16, dense, IDENTITY))
+        dispatch.untuned_kernel(
+            MatmulProblem(GPU, torch.bfloat16, torch.bfloat16, dense, IDENTITY), "cutlass"
+        )
 
 
 def test_lists_take_the_sm80_kernel_until_the_check(b200):

@@ -10,16 +10,17 @@ import pytest
 import torch
 
 from moe_kernels import Activation, grouped_gemm
-from moe_kernels.activation import IDENTITY
-from moe_kernels.backend import Declined
+from moe_kernels.common.errors import Declined
 from moe_kernels.cutlass.stock import TileConfig, tiles
 from moe_kernels.cutlass.stock import lists as stock
-from moe_kernels.cutlass.stock.lists import ACTIVATIONS
-from moe_kernels.lists import _check_problems
 from moe_kernels.reference.lists import Loop
+from moe_kernels.spec import activation as activations
+from moe_kernels.spec.activation import IDENTITY
+from moe_kernels.spec.problems import ListProblem
 
 gpu, hopper = pytest.mark.gpu, pytest.mark.hopper
 BF16, E4M3 = torch.bfloat16, torch.float8_e4m3fn
+ACTIVATIONS = [name for name in activations.ACTIVATIONS if name != "swiglu_oai"]
 WIDE = TileConfig(90, (128, 256, 64), stages=3, cluster=(2, 1))
 # device, dtype, whether B is the transpose of a contiguous [N, K], options
 KERNELS = [
@@ -159,11 +160,11 @@ def test_e4m3_operands_give_bf16(kernel):
     assert_right(run(As, Bs, Cs, alpha=0.25, beta=1), As, Bs, Cs, 0.25, 1)
 
 
-def multiply_on_the_host(dtype, k_major, arguments, count):
+def multiply_on_the_host(dtype, k_major, name, problems, arguments, count, epilogue):
     """What `list.hpp` and its kernel do with their arguments, which alone tell it where the matrices are."""
-    assert len(arguments) == 24 + count * (24 + 32)
-    _, alpha, beta, *_ = struct.unpack_from("i2fi2f", arguments)
-    sizes = torch.frombuffer(bytearray(arguments), dtype=torch.int32)[6:][: 6 * count].view(count, 6).tolist()
+    assert (name, problems, len(arguments)) == ("ListArgs", count, count * (24 + 32))
+    alpha, beta = struct.unpack_from("2f", epilogue)
+    sizes = torch.frombuffer(bytearray(arguments), dtype=torch.int32)[: 6 * count].view(count, 6).tolist()
     addresses = struct.unpack(f"{4 * count}Q", arguments[-32 * count :])
 
     def matrix(address, rows, columns, leading, dtype):
@@ -187,7 +188,7 @@ def launch_on_the_host(monkeypatch, dtype, k_major):
     monkeypatch.setattr(
         stock.chip, "program", lambda *_: functools.partial(multiply_on_the_host, dtype, k_major)
     )
-    return stock.Launch(torch.device("cpu"), dtype, torch.bfloat16, k_major, None, _check_problems)
+    return stock.Launch(ListProblem(torch.device("cpu"), dtype, k_major, None))
 
 
 @pytest.mark.slow
@@ -241,11 +242,11 @@ def test_it_compiles_whole():
 
 
 def test_a_pinned_config_reaches_the_back_end_through_a_compiled_graph(monkeypatch):
-    def kernel(device, dtype, k_major, backend, config):
+    def kernel(backend, device, dtype, k_major, config):
         assert (backend, config) == ("cutlass", WIDE)
-        return Loop(dtype, _check_problems)
+        return Loop(ListProblem(device, dtype, k_major, config))
 
-    monkeypatch.setattr("moe_kernels.lists._kernel", kernel)
+    monkeypatch.setattr("moe_kernels.runtime.lists._kernel", kernel)
     As, Bs, _ = problems(ALIGNED[:2])
     compiled = torch.compile(
         lambda As, Bs: grouped_gemm(As, Bs, config=WIDE), fullgraph=True, backend="aot_eager"

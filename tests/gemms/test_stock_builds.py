@@ -1,28 +1,26 @@
 """Compiles the stock kernels and reads their SASS. Needs nvcc, and no GPU."""
 
 import ctypes
-import importlib.util
-import os
 import re
-import subprocess
-from pathlib import Path
 
 import pytest
 import torch
+from machine_code import sass
 
 from moe_kernels.adapters.nvfuser import swizzle
-from moe_kernels.cutlass import build
 from moe_kernels.cutlass.stock import source, tiles
+from moe_kernels.formats.blocks import MXFP8, NVFP4
+from moe_kernels.jit import build
 
 pytestmark = pytest.mark.slow
 BF16, E4M3 = torch.bfloat16, torch.float8_e4m3fn
 # Each kernel's source, its target, and the tensor-core instruction that it must hold.
 KERNELS = {
-    "sm100-nvfp4": (source.groups_source(100, "nvfp4", BF16), "100a", r"UTCOMMA\S*\.4X"),
-    "sm100-mxfp8": (source.groups_source(100, "mxfp8", BF16), "100a", r"UTCQMMA.*idesc\[UR\d+\], tmem"),
+    "sm100-nvfp4": (source.groups_source(100, NVFP4, BF16), "100a", r"UTCOMMA\S*\.4X"),
+    "sm100-mxfp8": (source.groups_source(100, MXFP8, BF16), "100a", r"UTCQMMA.*idesc\[UR\d+\], tmem"),
     "sm100-bf16": (source.groups_source(100, BF16, BF16), "100a", r"UTCHMMA"),
     "sm100-fp8-list": (source.list_source(tiles.default_config(100), E4M3, BF16, True), "100a", r"UTCQMMA"),
-    "sm120-nvfp4": (source.groups_source(120, "nvfp4", BF16), "120a", r"OMMA\.SF\S*E2M1\.E2M1\.UE4M3"),
+    "sm120-nvfp4": (source.groups_source(120, NVFP4, BF16), "120a", r"OMMA\.SF\S*E2M1\.E2M1\.UE4M3"),
     "sm80-list": (source.list_source(tiles.default_config(80), BF16, BF16, True), "80", r"HMMA\S*BF16"),
 }
 
@@ -48,12 +46,6 @@ MOE_EXPORT void places(int block, int rows, int k, int64_t* out) {
   block == 16 ? fill<16>(rows, k, out) : fill<32>(rows, k, out);
 }
 """
-
-
-def sass(library):
-    tools = Path(importlib.util.find_spec("triton").origin).parent / "backends/nvidia/bin"
-    environment = os.environ | {"PATH": f"{tools}{os.pathsep}{os.environ['PATH']}"}  # it runs nvdisasm
-    return subprocess.check_output([tools / "cuobjdump", "-sass", library], env=environment, text=True)
 
 
 @pytest.mark.parametrize("name", KERNELS)

@@ -5,8 +5,8 @@ import dataclasses
 import torch
 
 from moe_kernels import Activation, ExpertWeights, Routing
-from moe_kernels.backend import LayerProblem, MatmulProblem
-from moe_kernels.formats import fragments
+from moe_kernels.spec.problems import LayerProblem, MatmulProblem
+from moe_kernels.spec.weights import repack
 
 GPU = torch.device("cuda", 0)
 SILU, IDENTITY = Activation("silu"), Activation("identity", gated=False)
@@ -19,7 +19,7 @@ def weights(format, experts, n, k, dtype=torch.bfloat16, bias=False):
         if format == "dense"
         else ExpertWeights.quantize(data, format, biases)
     )
-    one = fragments.pack(one) if format in fragments.GROUPS else one
+    one = repack(one)
     return dataclasses.replace(one.spec(), experts=experts)
 
 

@@ -2,19 +2,18 @@
 
 import dataclasses
 import itertools
-import os
 import re
-import subprocess
-from pathlib import Path
 
 import problems
 import pytest
 import torch
-import triton
+from machine_code import sass
 
 from moe_kernels import Activation, Routing
-from moe_kernels.backend import Declined
-from moe_kernels.cutlass import build, config, source, support, toolchain
+from moe_kernels.common.errors import Declined
+from moe_kernels.cutlass.sm90 import source, support
+from moe_kernels.cutlass.sm90.kernels import layer_kernels, tilings
+from moe_kernels.jit import build, toolchain
 
 GROUPED = Routing(8, scoring="sigmoid", groups=8, top_groups=4, scale=2.5, bias=torch.zeros(256))
 LAYERS = {
@@ -31,7 +30,7 @@ LAYERS = {
     ),
     "fp8-block": lambda: problems.layer("fp8-block", 256, 7168, 256, 8, routing=GROUPED),
     "fp8-channel": lambda: problems.layer("fp8-channel", 8, 2048, 1024, 2),
-    "fp8-segments": lambda: problems.layer("fp8-channel", 8, 1024, 4096, 2),
+    "fp8-split-k": lambda: problems.layer("fp8-channel", 8, 1024, 4096, 2),
     "bf16-combining": lambda: problems.layer("dense", 384, 1024, 512, 10),
     "fp8-fine-blocks": lambda: with_blocks(problems.layer("fp8-block", 8, 512, 512, 2), (64, 64)),
     "fp8-one-block": lambda: problems.layer("fp8-tensor", 8, 128, 128, 2),
@@ -65,15 +64,11 @@ def check_build(text, tmp_path, kernels):
     assert [name for name, count in spills if int(count)] == []
     assert re.findall(r"\(C75\d\d\).*", report) == []  # serialised wgmma, or an ignored setmaxnreg
 
-    tools = Path(triton.__file__).parent / "backends/nvidia/bin"
-    command = [tools / "cuobjdump", "-sass", tmp_path / "kernels.so"]
-    sass = subprocess.run(
-        command, env=os.environ | {"PATH": str(tools)}, capture_output=True, text=True, check=True
-    )
+    code = sass(tmp_path / "kernels.so")
     # Where ptxas has dropped a batch of wgmmas, it leaves one without operands.
-    assert "GMMA" in sass.stdout and "gdesc[URZ]" not in sass.stdout
+    assert "GMMA" in code and "gdesc[URZ]" not in code
     # A stage that ldmatrix has read needs a fence before its release, or TMA can overwrite it too soon.
-    for kernel in re.findall(r"Function : \w*tile_kernel.*?(?=Function :|\Z)", sass.stdout, re.DOTALL):
+    for kernel in re.findall(r"Function : \w*tile_kernel.*?(?=Function :|\Z)", code, re.DOTALL):
         steps = re.findall(r"LDSM|FENCE.VIEW.ASYNC|SYNCS.ARRIVE", kernel)
         assert ("LDSM", "SYNCS.ARRIVE") not in itertools.pairwise(steps)
 
@@ -84,8 +79,8 @@ def check_build(text, tmp_path, kernels):
 def test_a_layer_builds_without_spills_or_serialised_wgmma(name, tmp_path):
     problem = LAYERS[name]()
     support.check_layer(problem)
-    kernels = config.layer_kernels(problem)
-    route_place_combine = 2 + len({tiling.segments for tiling in kernels.down_tilings})
+    kernels = layer_kernels(problem)
+    route_place_combine = 2 + len({tiling.splits for tiling in kernels.down_tilings})
     count = route_place_combine + sum(map(len, vars(kernels).values()))
     check_build(source.layer_source(problem, kernels), tmp_path, count)
 
@@ -93,5 +88,5 @@ def test_a_layer_builds_without_spills_or_serialised_wgmma(name, tmp_path):
 @pytest.mark.slow
 def test_a_transposed_matmul_builds_without_spills_or_serialised_wgmma(tmp_path):
     spec = dataclasses.replace(problems.weights("dense", 8, 512, 2048), strides=(512 * 2048, 1, 512))
-    tilings = config.tilings(spec, fp8=False)
-    check_build(source.matmul_source(problems.matmul(spec), tilings), tmp_path, len(tilings))
+    built = tilings(spec, fp8=False)
+    check_build(source.matmul_source(problems.matmul(spec), built), tmp_path, len(built))

@@ -5,16 +5,19 @@ import pytest
 import torch
 
 from moe_kernels import Routing
-from moe_kernels.backend import Declined
-from moe_kernels.cutlass import config, support
+from moe_kernels.common.errors import Declined
+from moe_kernels.cutlass.sm90 import schedule as rules
+from moe_kernels.cutlass.sm90 import support
+from moe_kernels.cutlass.sm90.gemv import Gemv
+from moe_kernels.cutlass.sm90.kernels import Tiling, layer_kernels
 
 SMS = 132
 TOKENS = (1, 2, 3, 4, 5, 17, 64, 300, 1000, 8192, 65536)
 
 
 def schedules(problem, **options):
-    kernels = config.layer_kernels(problem)
-    return kernels, [config.schedule(problem, kernels, tokens, SMS, **options) for tokens in TOKENS]
+    kernels = layer_kernels(problem)
+    return kernels, [rules.schedule(problem, kernels, tokens, SMS, **options) for tokens in TOKENS]
 
 
 @pytest.mark.parametrize("format", ["dense", "fp8-block", "fp8-channel", "nvfp4", "mxfp4"])
@@ -23,17 +26,17 @@ def test_every_token_count_runs_a_kernel_that_was_built(format, shape):
     kernels, chosen = schedules(problems.layer(format, *shape))
     for schedule in chosen:
         assert type(schedule.up) is type(schedule.down)
-        assert schedule.up in kernels.up_tilings + kernels.up_strips
-        assert schedule.down in kernels.down_tilings + kernels.down_strips
-    caps = [getattr(schedule.up, "cap", 0) for schedule in chosen]
-    assert caps == sorted(caps) and caps[-1] >= 128
+        assert schedule.up in kernels.up_tilings + kernels.up_gemvs
+        assert schedule.down in kernels.down_tilings + kernels.down_gemvs
+    widths = [getattr(schedule.up, "tile_n", 0) for schedule in chosen]
+    assert widths == sorted(widths) and widths[-1] >= 128
 
 
-def test_strips_serve_a_few_tokens_unless_bits_must_not_depend_on_the_batch():
+def test_gemvs_serve_a_few_tokens_unless_bits_must_not_depend_on_the_batch():
     problem = problems.layer("dense", 128, 2048, 768, 8)
-    assert [isinstance(s.up, config.Strips) for s in schedules(problem)[1][:5]] == [True] * 4 + [False]
+    assert [isinstance(s.up, Gemv) for s in schedules(problem)[1][:5]] == [True] * 4 + [False]
     invariant = dataclasses.replace(problem, batch_invariant=True)
-    assert all(isinstance(s.up, config.Tiling) for s in schedules(invariant)[1])
+    assert all(isinstance(s.up, Tiling) for s in schedules(invariant)[1])
 
 
 def test_down_combines_only_while_a_sweep_of_y_stays_in_l2():
@@ -46,7 +49,7 @@ def test_down_combines_only_while_a_sweep_of_y_stays_in_l2():
 def test_k_is_cut_only_where_y_has_room_and_bits_may_depend_on_the_batch():
     def is_cut(*layer, **options):
         return any(
-            getattr(s.down, "cap", 0) and s.down.segments > 1
+            getattr(s.down, "tile_n", 0) and s.down.splits > 1
             for s in schedules(problems.layer(*layer, **options))[1]
         )
 
@@ -58,9 +61,9 @@ def test_k_is_cut_only_where_y_has_room_and_bits_may_depend_on_the_batch():
 
 def test_experts_of_other_ranks_take_their_share_of_the_rows():
     problem = problems.layer("nvfp4", 16, 512, 256, 8)
-    kernels = config.layer_kernels(problem)
-    assert config.schedule(problem, kernels, 256, SMS).up.cap == 128
-    assert config.schedule(problem, kernels, 256, SMS, global_experts=128).up.cap == 64
+    kernels = layer_kernels(problem)
+    assert rules.schedule(problem, kernels, 256, SMS).up.tile_n == 128
+    assert rules.schedule(problem, kernels, 256, SMS, global_experts=128).up.tile_n == 64
 
 
 @pytest.mark.parametrize(
@@ -71,7 +74,7 @@ def test_experts_of_other_ranks_take_their_share_of_the_rows():
         ({"strides": (0, 128, 1)}, "contiguous copy"),
         ({"strides": (1 << 16, 256, 2)}, "contiguous copy"),
         ({"block": (128, 96)}, "128x96 block scales"),
-        ({"format": "nvfp4"}, "prepare"),
+        ({"format": "nvfp4", "dtype": torch.uint8}, "prepare"),
     ],
 )
 def test_weights_that_the_kernels_cannot_read_are_declined(change, reason):

@@ -9,9 +9,11 @@ import torch
 from targets import Target
 
 from moe_kernels import Activation, ExpertWeights, Routing
-from moe_kernels.backend import LayerCall
-from moe_kernels.cutlass import config
-from moe_kernels.cutlass.launch import Layer
+from moe_kernels.cutlass.sm90 import source
+from moe_kernels.cutlass.sm90.kernels import Kernels, Tiling, layer_kernels
+from moe_kernels.cutlass.sm90.launch import Layer
+from moe_kernels.cutlass.sm90.schedule import Schedule
+from moe_kernels.spec.tokens import Chosen, Scored
 
 pytestmark = [pytest.mark.gpu, pytest.mark.hopper]
 
@@ -36,14 +38,14 @@ def run(case, kernels, schedule, x, weights, ids, repeats=1):
     """NaN wherever the repeats differ."""
     kernel = Layer(problem_of(case), kernels)
     kernel.schedule = lambda *_: schedule
-    call = LayerCall(x, case.layer.w13, case.layer.w2, x, weights=weights, ids=ids)
-    plan = kernel.plan(call)
-    plan = plan._replace(scratch_bytes=schedule.down.segments * plan.scratch_bytes)
+    tokens = Chosen(x, None, weights, ids)
+    plan = kernel.plan(tokens)
+    plan = dataclasses.replace(plan, scratch_bytes=schedule.down.splits * plan.scratch_bytes)
     kernel.plan, result = lambda _: plan, None
     for _ in range(repeats):
         out = torch.full_like(x, torch.nan)
         scratch = torch.full((plan.scratch_bytes,), 255, dtype=torch.uint8, device=x.device)
-        kernel(dataclasses.replace(call, out=out, workspace=scratch))
+        kernel(tokens, (case.layer.w13, case.layer.w2), out, scratch)
         result = out if result is None else result.where(result == out, torch.nan)
     return result
 
@@ -70,14 +72,14 @@ def test_every_schedule_gives_the_same_right_bits(name):
     x, weights = case.inputs(len(ids))[0], 0.5 + oracle.randn(len(ids), 1, device="cuda").sigmoid()
     wanted = case.check(x, weights, ids)
 
-    for tokens in (1, 2, 3, 4):  # strips
+    for tokens in (1, 2, 3, 4):  # GEMVs
         case.check(x[:tokens], weights[:tokens], ids[:tokens])
     for tokens in (5, 16, 17, 128, 129):  # narrower tiles, and each way to make the plan
         assert torch.equal(case.run(x[:tokens], weights[:tokens], ids[:tokens]), wanted[:tokens])
 
-    kernels = config.layer_kernels(problem_of(case))
+    kernels = layer_kernels(problem_of(case))
     for up, down, on in itertools.product(kernels.up_tilings, kernels.down_tilings, (False, True)):
-        schedule = config.Schedule(up, down, on, on, on, on, on, 2 * on)
+        schedule = Schedule(up, down, on, on, on, on, on, 2 * on)
         assert torch.equal(run(case, kernels, schedule, x, weights, ids), wanted), schedule
 
 
@@ -85,28 +87,28 @@ def test_every_schedule_gives_the_same_right_bits(name):
     ("format", "top_k", "options"),
     [("dense", 3, {"bias": True}), ("fp8-block", 8, {}), ("fp8-channel", 1, {"bias": True})],
 )
-def test_a_down_that_combines_or_has_segments(format, top_k, options):
+def test_a_down_that_combines_or_splits_k(format, top_k, options):
     routing = Routing(top_k, weight_input=top_k == 1)
     hidden = 1096 if format == "dense" else 1088  # rows that are not, and are, whole lines of L2
     case = Target("cutlass", "cuda").case(format, (40, hidden, 256), routing=routing, **options)
-    up, combining, segmented = (
-        config.Tiling(128),
-        config.Tiling(64, combines=True),
-        config.Tiling(128, segments=2),
+    up, combining, split = (
+        Tiling(128),
+        Tiling(64, combines=True),
+        Tiling(128, splits=2),
     )
-    kernels = config.Kernels((up,), (combining, segmented))
+    kernels = Kernels((up,), (combining, split))
     for tokens in (5, 37, 1500):
         x, logits = case.inputs(tokens)
         weights, ids = routing(logits + 2 * oracle.randn(40, device="cuda"))
         ids[1::5, 0], ids[2] = -1, -1
         wanted = case.check(x, weights, ids)
         for width, on in itertools.product((1, 2, 5), (False, True)):
-            schedule = config.Schedule(up, combining, on, on, on, on, on, on, width)
+            schedule = Schedule(up, combining, on, on, on, on, on, on, width)
             assert torch.equal(run(case, kernels, schedule, x, weights, ids), wanted), schedule
         assert not run(case, kernels, schedule, x, weights, torch.full_like(ids, -1)).any()
-        in_segments = run(case, kernels, config.Schedule(up, segmented, True), x, weights, ids)
-        oracle.assert_close(in_segments, case.expected(x, weights, ids), case.allowed)
-        oracle.assert_close(in_segments, wanted.double())
+        in_splits = run(case, kernels, Schedule(up, split, True), x, weights, ids)
+        oracle.assert_close(in_splits, case.expected(x, weights, ids), case.allowed)
+        oracle.assert_close(in_splits, wanted.double())
 
 
 @pytest.mark.parametrize("format", ["fp8-block", "nvfp4"])
@@ -116,6 +118,20 @@ def test_narrow_tiles_beside_busy_combiners(format):
     x, logits = case.inputs(1024)
     weights, ids = case.layer.routing(logits + oracle.randn(128, device="cuda"))
     wanted = case.check(x, weights, ids)
-    schedule = config.Schedule(config.Tiling(64), config.Tiling(64, combines=True), discard_scratch=True)
-    kernels = config.Kernels((schedule.up,), (schedule.down,))
+    schedule = Schedule(Tiling(64), Tiling(64, combines=True), discard_scratch=True)
+    kernels = Kernels((schedule.up,), (schedule.down,))
     assert torch.equal(run(case, kernels, schedule, x, weights, ids, repeats=500), wanted)
+
+
+@pytest.mark.parametrize("format", ["dense", "fp8-block"])
+def test_the_plan_and_the_combine_need_no_cluster_or_dependent_launch(format, monkeypatch):
+    """As they are compiled for a chip before Hopper."""
+    case = Target("cutlass", "cuda").case(format)
+    problem, wanted = case.layer._runner(case.dtype, 2, 8).problem, source.layer_source
+    monkeypatch.setattr(source, "layer_source", lambda *given: f"#define MOE_ARCH 800\n{wanted(*given)}")
+    kernel = Layer(problem)
+    for tokens in (2, 16, 17, 128, 3000):
+        x, logits = case.inputs(tokens)
+        out = torch.full_like(x, torch.nan)
+        kernel(Scored(x, None, logits), (case.layer.w13, case.layer.w2), out, None)
+        assert torch.equal(out, case.check(x, logits))

@@ -11,12 +11,13 @@ from tiny_families import config_of, edit_json, edit_tensors
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from moe_kernels import FusedMoE, cutlass, reference, triton
-from moe_kernels.backend import Declined
+from moe_kernels import FusedMoE, reference, triton
 from moe_kernels.checkpoint import CheckpointError
 from moe_kernels.checkpoint.pretrained import Checkpoint
+from moe_kernels.common.errors import Declined
+from moe_kernels.cutlass import sm90
 from moe_kernels.formats import fragments
-from moe_kernels.partition import Part
+from moe_kernels.spec.partition import Part
 
 BLOCK = "model.layers.0.block_sparse_moe"
 LAST_SCALE = f"{BLOCK}.experts.7.w2.weight_scale"
@@ -94,10 +95,10 @@ def decline(*args):
 def cutlass_on_the_cpu(monkeypatch):
     """Its own repacking, before the torch back end's kernels, which read any layout."""
     monkeypatch.delenv("MOE_KERNELS_BACKEND", raising=False)
-    monkeypatch.setattr("moe_kernels.dispatch._layer_kernels", {})
-    monkeypatch.setattr(cutlass, "_check_device", lambda device: None)
-    monkeypatch.setattr(cutlass, "layer_kernel", reference.layer_kernel)
-    monkeypatch.setattr(triton, "prepare", decline)
+    monkeypatch.setattr("moe_kernels.runtime.dispatch._kernels", {})
+    monkeypatch.setattr(sm90.FAMILY, "wrong_chip", lambda device: None)
+    monkeypatch.setattr(sm90.FAMILY, "kernels", reference.FAMILY.kernels)
+    monkeypatch.setattr(triton.FAMILY, "prepare", decline)
 
 
 @both_formats
@@ -135,7 +136,7 @@ def test_the_last_experts_scales_decide_for_all(cutlass_on_the_cpu, tmp_path, lo
 def test_the_next_back_end_gets_the_files_own_bytes(cutlass_on_the_cpu, monkeypatch, tmp_path, load):
     """Even the codes under a zero scale, which repacking clears."""
     expected = write(tmp_path, "nvfp4", edit=lambda tensors: tensors[LAST_SCALE][0].zero_())
-    monkeypatch.setattr(cutlass, "layer_kernel", decline)
+    monkeypatch.setattr(sm90.FAMILY, "check", decline)
     layer = within_bounds(lambda: load(tmp_path))
     assert "cutlass declined: there is no compiler" in layer.explain()
     assert_same_bytes(layer, expected)

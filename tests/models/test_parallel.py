@@ -16,7 +16,7 @@ from tiny_families import fp8_blocks, quantize_files, save_gpt_oss_in_mxfp4, tin
 from moe_kernels import Activation, ExpertWeights, FusedMoE, Routing
 from moe_kernels.checkpoint.pretrained import Checkpoint
 from moe_kernels.parallel import ShardedMoE
-from moe_kernels.partition import Part, cut_w2, cut_w13
+from moe_kernels.spec.partition import Part, cut_w2, cut_w13
 
 
 @pytest.fixture(scope="module")

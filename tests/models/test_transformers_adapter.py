@@ -15,7 +15,7 @@ from moe_kernels import ExpertWeights
 from moe_kernels.adapters.transformers import convert, explain
 from moe_kernels.adapters.transformers.gating import activation_of
 from moe_kernels.adapters.transformers.in_place import weights_of
-from moe_kernels.backend import Declined
+from moe_kernels.common.errors import Declined
 
 PROMPT = torch.arange(2, 26).view(2, 12)
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]

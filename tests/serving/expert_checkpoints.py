@@ -6,7 +6,7 @@ import oracle
 import torch
 
 from moe_kernels import Activation, ExpertWeights, reference
-from moe_kernels.formats import fragments
+from moe_kernels.spec.weights import repack
 
 EXPERTS, TOP_K, HIDDEN, INTERMEDIATE = 8, 2, 256, 256
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -132,7 +132,7 @@ def inputs(tokens, seed=0):
 
 def repack_fp4(monkeypatch):
     """Has the torch back end, which reads every layout, keep FP4 as the cutlass one does."""
-    monkeypatch.setattr(reference, "prepare", lambda w: fragments.pack(w) if w.format.endswith("fp4") else w)
+    monkeypatch.setattr(reference.FAMILY, "prepare", lambda w: repack(w))
 
 
 def held_bytes(layer):

@@ -14,8 +14,8 @@ import moe_kernels_plugins
 from moe_kernels import Routing
 from moe_kernels.adapters.serving import policy
 from moe_kernels.adapters.serving.experts import ServedExperts, check_limits
-from moe_kernels.adapters.serving.parameters import Encoding
-from moe_kernels.backend import Declined
+from moe_kernels.adapters.serving.parameters import Parameters
+from moe_kernels.common.errors import Declined
 
 ROUTING = Routing(2)
 X, LOGITS = oracle.randn(5, 96, dtype=torch.bfloat16), oracle.randn(5, 4, seed=1)
@@ -46,7 +46,8 @@ def serve(layer, format):
         "weight_input": False,
         "batch_invariant": False,
     }
-    return ServedExperts(layer, Encoding(format), Encoding(format), name="layers.3", **options)
+    projections = (Parameters(layer, prefix, format=format) for prefix in ("w13", "w2"))
+    return ServedExperts(*projections, name="layers.3", **options)
 
 
 def update(layer, served, projections):

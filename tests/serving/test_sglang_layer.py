@@ -23,7 +23,7 @@ from sglang_rig import build, call, load, routed_inputs
 
 from moe_kernels import Activation, Routing
 from moe_kernels.adapters import sglang as adapter
-from moe_kernels.backend import Declined
+from moe_kernels.common.errors import Declined
 
 pytestmark = pytest.mark.slow
 

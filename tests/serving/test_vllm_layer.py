@@ -25,7 +25,7 @@ from vllm_rig import Layer, engine_config
 
 from moe_kernels import Activation, Routing
 from moe_kernels.adapters import vllm as adapter
-from moe_kernels.backend import Declined
+from moe_kernels.common.errors import Declined
 
 pytestmark = pytest.mark.slow
 both_paths = pytest.mark.parametrize("fused", [True, False], ids=["our-routing", "vllm-routing"])
@@ -41,13 +41,13 @@ def _started():
 
 @pytest.fixture
 def log(caplog, monkeypatch):
-    monkeypatch.setattr(adapter.logger, "propagate", False)
+    monkeypatch.setattr(adapter.VLLM.logger, "propagate", False)
     # On some CPUs vLLM warns of its own accord.
-    monkeypatch.setattr(caplog.handler, "filters", [logging.Filter(adapter.logger.name)])
-    adapter.logger.addHandler(caplog.handler)
-    with caplog.at_level(logging.INFO, adapter.logger.name):
+    monkeypatch.setattr(caplog.handler, "filters", [logging.Filter(adapter.VLLM.logger.name)])
+    adapter.VLLM.logger.addHandler(caplog.handler)
+    with caplog.at_level(logging.INFO, adapter.VLLM.logger.name):
         yield caplog
-    adapter.logger.removeHandler(caplog.handler)
+    adapter.VLLM.logger.removeHandler(caplog.handler)
 
 
 def ours(checkpoint, fused=True, **options):

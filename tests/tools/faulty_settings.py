@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from moe_kernels.tuned import Setting
+from moe_kernels.runtime.tuned import Setting
 
 
 @dataclass(frozen=True)
@@ -16,15 +16,15 @@ class Faulty(Setting):
     def kernel(self, problem, tokens, kernel_of):
         sound = kernel_of(problem, self.backend)
 
-        def run(call):
-            sound(call)
-            on_gpu = call.x.is_cuda
+        def run(tokens, weights, out, workspace):
+            sound(tokens, weights, out, workspace)
+            on_gpu = out.is_cuda
             if self.fault == "wrong":
-                call.out[-1] *= 1.5
+                out[-1] *= 1.5
             elif self.fault == "hang":
                 torch.cuda._sleep(40 * 10**9) if on_gpu else time.sleep(600)  # cycles: some 20 s
             elif on_gpu:
-                call.out[torch.tensor([len(call.x)], device=call.x.device)] = 0  # a device-side assertion
+                out[torch.tensor([len(out)], device=out.device)] = 0  # a device-side assertion
             else:
                 ctypes.CDLL(None).abort()
 

@@ -10,14 +10,15 @@ import oracle
 import pytest
 import torch
 
-from moe_kernels import ExpertWeights, Routing, inventory
-from moe_kernels.activation import IDENTITY
-from moe_kernels.backend import MatmulProblem
+from moe_kernels import ExpertWeights, Routing
+from moe_kernels.checkpoint import inventory
 from moe_kernels.cli import main
-from moe_kernels.cutlass import build, export, launch, stamp, toolchain
-from moe_kernels.formats import fragments
-from moe_kernels.partition import Part, cut_w2, cut_w13
-from moe_kernels.runner import Options, layer_problem
+from moe_kernels.cutlass.sm90 import launch
+from moe_kernels.jit import build, export, stamp, toolchain
+from moe_kernels.spec.activation import IDENTITY
+from moe_kernels.spec.partition import Part, cut_w2, cut_w13
+from moe_kernels.spec.problems import MatmulProblem, Options, layer_problem
+from moe_kernels.spec.weights import repack
 
 SHAPE = ["--shape", "8,128,128", "--top-k", "2"]
 QWEN = {
@@ -32,14 +33,10 @@ QWEN = {
 }
 
 
-def prepared(weights):
-    return fragments.pack(weights) if weights.format in fragments.GROUPS else weights
-
-
 def layer_source(w13, w2, routing=Routing(2), experts=8, routes=True):  # noqa: B008
     options = Options(oracle.SILU, False, None, False, "cutlass")
     spec = routing.spec(experts) if routes else None
-    problem = layer_problem(torch.bfloat16, prepared(w13), prepared(w2), routing.top_k, spec, options)
+    problem = layer_problem(torch.bfloat16, repack(w13), repack(w2), routing.top_k, spec, options)
     return launch.LayerPacker(problem, 132).source
 
 
@@ -61,7 +58,7 @@ def test_shapes_foresee_every_rank(format, tmp_path):
         for channels in (*uneven, range(704))
         for routes in (True, False)
     ]
-    operands = [w2, ExpertWeights.dense(w2.data.mT.contiguous().mT)] if format == "dense" else [prepared(w2)]
+    operands = [w2, ExpertWeights.dense(w2.data.mT.contiguous().mT)] if format == "dense" else [repack(w2)]
     for weights in operands:
         problem = MatmulProblem(weights.device, torch.bfloat16, torch.bfloat16, weights.spec(), IDENTITY)
         sources.append(launch.MatmulPacker(problem, 132).source)
@@ -79,10 +76,10 @@ def test_a_configuration_foresees_the_shared_expert_and_a_share_of_the_experts(t
     assert {build.key(source, "90a") for source in sources} == keys
 
 
-@pytest.mark.parametrize("format", fragments.GROUPS)
+@pytest.mark.parametrize("format", oracle.FORMATS)
 def test_the_foreseen_layout_is_the_packed_one(format):
     weights = oracle.random_weights(format, 3, 20, 160)
-    assert inventory.repacked(weights.map(lambda tensor: tensor.to("meta"))) == fragments.pack(weights).spec()
+    assert weights.spec().repacked() == repack(weights).spec()
 
 
 @pytest.mark.parametrize(
@@ -116,7 +113,7 @@ def test_make_turns_emitted_sources_into_a_prebuilt_folder(tmp_path, monkeypatch
 
 
 WITHOUT_NVCC = """
-from moe_kernels.cutlass import toolchain
+from moe_kernels.jit import toolchain
 toolchain._package_folders = lambda name: []  # hides NVIDIA's wheels, and with them CUTLASS
 from targets import Target
 case = Target("cutlass", "cuda").case()

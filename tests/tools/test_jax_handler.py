@@ -7,10 +7,12 @@ import oracle
 import pytest
 import torch
 
-from moe_kernels import Routing, workspace
-from moe_kernels.backend import LayerCall
-from moe_kernels.cutlass import build, launch
-from moe_kernels.runner import Options, layer_problem
+from moe_kernels import Routing
+from moe_kernels.cutlass.sm90 import launch
+from moe_kernels.jit import args, build
+from moe_kernels.spec import workspace
+from moe_kernels.spec.problems import Options, layer_problem
+from moe_kernels.spec.tokens import Scored
 
 jax = pytest.importorskip("jax", reason="needs the jax extra")
 
@@ -20,7 +22,7 @@ from moe_kernels.adapters.jax.arrays import from_torch  # noqa: E402
 pytestmark = pytest.mark.slow
 
 STREAM, SMS, TOP_2 = 0x57EA, 132, Routing(2)
-LAYER_ARGS_BYTES, MATMUL_ARGS_BYTES = 33 * 8, 12 * 8  # of csrc/layer.cuh and csrc/matmul.cuh
+LAYER_ARGS_BYTES, MATMUL_ARGS_BYTES = args.size("LayerArgs"), args.size("MatmulArgs")
 WITHOUT_A_GPU = f"""
 MOE_EXPORT XLA_FFI_Error* on_host(XLA_FFI_CallFrame* frame) {{
   using namespace moe::xla;
@@ -94,9 +96,9 @@ def test_a_layer_receives_what_pytorch_would_pass(recorder, format):
         w13, w2 = (w._native(lambda _, array: same_memory(array)) for w in weights)
         options = Options(oracle.SILU, False, None, False, "cutlass")
         packer = launch.LayerPacker(layer_problem(torch.bfloat16, w13, w2, 2, TOP_2.spec(8), options), SMS)
-        call = LayerCall(same_memory(x), w13, w2, same_memory(y), same_memory(logits))
+        tokens = Scored(same_memory(x), None, same_memory(logits))
         scratch = 256  # the one address that is XLA's own
-        packed = packer.pack(call, packer.plan(call), scratch, STREAM)
+        packed = packer.pack(tokens, (w13, w2), same_memory(y), packer.plan(tokens), scratch, STREAM)
         pairs = zip(words(packed), words(recorder.calls.pop()), strict=True)
         assert [ours for ours, xlas in pairs if ours != xlas] == [scratch]
         assert recorder.sources == {packer.source}

@@ -13,8 +13,8 @@ import pytest
 import torch
 
 from moe_kernels import Declined, __version__
-from moe_kernels.cutlass import build, cache, export, stamp, toolchain
-from moe_kernels.cutlass.library import Library
+from moe_kernels.jit import build, cache, export, stamp, toolchain
+from moe_kernels.jit.library import Library
 
 SOURCE = """
 #define EXPORT extern "C" __attribute__((visibility("default")))
@@ -123,7 +123,7 @@ def test_a_truncated_library_is_rebuilt_and_another_toolchain_builds_its_own(bui
     library.write_bytes(library.read_bytes()[:-5000])
     assert get() == library
     cutlass = toolchain.find_cutlass()
-    monkeypatch.setattr(toolchain, "find_cutlass", lambda: toolchain.Cutlass(cutlass.include, (9, 9, 9)))
+    monkeypatch.setattr(toolchain, "find_cutlass", lambda: toolchain.Tool(cutlass.path, (9, 9, 9)))
     assert get() != library
 
 
@@ -158,7 +158,7 @@ def test_a_stale_prebuilt_folder_is_named_with_both_versions(prebuilt, no_nvcc, 
     old = stamp.read(next(prebuilt.iterdir()))
     assert (old.package, old.sources) == (__version__, build.sources_digest())
     monkeypatch.setattr(build, "_headers_digest", lambda: b"other kernels")
-    monkeypatch.setattr("moe_kernels.cutlass.prebuilt.__version__", "7.0")
+    monkeypatch.setattr("moe_kernels.jit.prebuilt.__version__", "7.0")
     with pytest.raises(Declined, match="no nvcc") as reason:
         get()
     assert f"built by {old}, and this is moe_kernels 7.0 (sources {build.sources_digest()})" in str(

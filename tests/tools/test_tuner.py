@@ -13,12 +13,16 @@ from faulty_settings import Faulty
 from targets import TORCH, Target
 
 import moe_kernels
-from moe_kernels import dispatch, inventory, runner, tuned
-from moe_kernels.backend import Declined
+from moe_kernels.checkpoint import inventory
 from moe_kernels.cli import main
-from moe_kernels.cutlass import config, variants
-from moe_kernels.formats import fragments
-from moe_kernels.tuned import Setting
+from moe_kernels.common.errors import Declined
+from moe_kernels.cutlass.sm90 import schedule as rules
+from moe_kernels.cutlass.sm90 import variants
+from moe_kernels.cutlass.sm90.kernels import Tiling, layer_kernels
+from moe_kernels.runtime import dispatch, runner, tuned
+from moe_kernels.runtime.tuned import Setting
+from moe_kernels.spec.projection import Projection
+from moe_kernels.spec.weights import repack
 from moe_kernels.tuning import search, trial
 
 HOPPER = [pytest.mark.gpu, pytest.mark.hopper]
@@ -39,7 +43,8 @@ def problem_of(layer):
 
 def planned(format="bf16", **options):
     model = inventory.plain_model(128, 2048, 768, moe_kernels.Routing(8), oracle.SILU)
-    return inventory.routed_problems(inventory.in_format(model, format), **options)[0]
+    problem = inventory.routed_problems(inventory.in_format(model, format), **options)[0]
+    return inventory.laid_out(problem, Projection.repacked)
 
 
 @pytest.mark.parametrize(
@@ -73,7 +78,7 @@ def test_candidates_that_crash_hang_or_are_wrong_are_skipped(target, monkeypatch
 @pytest.mark.hopper
 def test_a_layer_follows_its_results_on_hopper():
     problem = problem_of(CUTLASS.case().layer)
-    default = config.schedule(problem, config.layer_kernels(problem), 64, SMS)
+    default = rules.schedule(problem, layer_kernels(problem), 64, SMS)
     changed = dataclasses.replace(default, overlap=not default.overlap)
     tuned.save(problem, "", 64, Setting("cutlass", changed))
     tuned.save(problem, "", 16, Setting("triton"))
@@ -137,12 +142,12 @@ def test_the_search_combines_changes_and_ignores_noise(monkeypatch):
     def times(setting, tokens):
         if (schedule := setting.schedule) is None:
             return 9.0
-        return 1 - tokens / 8192 * (0.1 * (schedule.up.cap == 64) + 0.1 * schedule.weights_read_once)
+        return 1 - tokens / 8192 * (0.1 * (schedule.up.tile_n == 64) + 0.1 * schedule.weights_read_once)
 
     found = searched(planned(), times, monkeypatch)
     large, small = found.rank(8192), found.rank(128)
     assert large.chosen.schedule == dataclasses.replace(
-        large.default.schedule, up=config.Tiling(64), weights_read_once=True
+        large.default.schedule, up=Tiling(64), weights_read_once=True
     )
     assert large.gain == pytest.approx(1.25) and small.chosen is None and small.gain == 1
 
@@ -160,11 +165,11 @@ def test_batch_invariance_is_never_undone(format, monkeypatch):
     problem = planned(format, batch_invariant=True)
     for tokens in (1, 512):
         tried = searched(problem, lambda *_: 1.0, monkeypatch).rank(tokens).seconds
-        assert all(setting.schedule and isinstance(setting.schedule.up, config.Tiling) for setting in tried)
+        assert all(setting.schedule and isinstance(setting.schedule.up, Tiling) for setting in tried)
     with pytest.raises(Declined, match="no kernels for"):
         variants.library_with(problem, searched(planned(format), None, monkeypatch)._default(1).schedule)
     tuned.save(problem, "", 8, Setting("triton"))
-    assert tuned.apply(problem, "cutlass", dispatch.BACKENDS, lambda _, name: name) == "cutlass"
+    assert tuned.apply(problem, "default", "cutlass", dispatch.BACKENDS, lambda _, name: name) == "default"
 
 
 def test_every_candidate_survives_the_file(monkeypatch):
@@ -181,8 +186,11 @@ def test_every_candidate_survives_the_file(monkeypatch):
     [
         (lambda text: text[:40], "cannot be read"),
         (lambda text: "[]", "not a tuning file"),
-        (lambda text: text.replace('"version": 1', '"version": 2'), "format 2, and this release reads 1"),
-        (lambda text: text.replace(moe_kernels.__version__, "0.0.1"), f"0.0.1 .* {moe_kernels.__version__}"),
+        (
+            lambda text: text.replace('"version": 2', '"version": 3'),
+            "format 3, and this release reads 1 to 2",
+        ),
+        (lambda text: text.replace(tuned.KERNELS, "generation 0"), f"generation 0, .* {tuned.KERNELS}"),
         (lambda text: text.replace('"schedule": null', '"schedule": {"up": 1}'), "damaged"),
         (lambda text: text.replace('"8":', '"many":'), "damaged"),
     ],
@@ -197,13 +205,13 @@ def test_a_stale_or_damaged_file_is_ignored_with_a_warning(damage, warning, resu
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         tuned.save(problem, "", 4, None)
-    assert tuned.load(problem) == {4: None} and json.loads(results.read_text())["version"] == 1
+    assert tuned.load(problem) == {4: None} and json.loads(results.read_text())["version"] == 2
 
 
 @pytest.mark.parametrize("format", oracle.FORMATS)
 def test_seeded_weights_pose_the_same_problem(format):
     weights = oracle.random_weights(format, 2, 256, 384, bias=True, interleaved=True)
-    for spec in {weights.spec(), (fragments.pack(weights) if "fp4" in format else weights).spec()}:
+    for spec in {weights.spec(), (repack(weights)).spec()}:
         seeded = trial.seeded_weights(spec, torch.device("cpu"))
         assert seeded.spec() == spec and 0.5 < seeded.dequantize().std() * 384**0.5 < 2
 

@@ -9,7 +9,8 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature, serialize_specialization_data
 
 from moe_kernels import ExpertWeights
-from moe_kernels.backend import LayerCall, LayerProblem, MatmulProblem
+from moe_kernels.spec.problems import LayerProblem, MatmulProblem
+from moe_kernels.spec.tokens import Grouped, Scored
 from moe_kernels.triton.chip import Chip
 from moe_kernels.triton.layer import Layer
 from moe_kernels.triton.matmul import Matmul
@@ -85,7 +86,7 @@ def layer_launches(
         precision,
         batch_invariant,
     )
-    return list(Layer(problem, chip).launches(LayerCall(x, w13, w2, x, logits, routing.bias)))
+    return list(Layer(problem, chip).launches(Scored(x, None, logits, routing.bias), (w13, w2), x))
 
 
 def matmul_launches(chip, weights, rows, activation, dtype=torch.bfloat16, out_dtype=None):
@@ -93,4 +94,4 @@ def matmul_launches(chip, weights, rows, activation, dtype=torch.bfloat16, out_d
     a, ends = torch.empty(rows, k, dtype=dtype), torch.empty(groups, dtype=torch.int32)
     out = torch.empty(rows, n // (1 + activation.gated), dtype=out_dtype or dtype)
     problem = MatmulProblem(a.device, dtype, out.dtype, weights.spec(), activation)
-    return list(Matmul(problem, chip).launches(a, weights, ends, out))
+    return list(Matmul(problem, chip).launches(Grouped(a, ends), [weights], out))

@@ -10,7 +10,7 @@ from offline import CHIPS, compile_launch, empty_weights, layer_launches, matmul
 from triton.backends.nvidia.compiler import get_ptxas
 
 from moe_kernels import Activation, ExpertWeights, Routing
-from moe_kernels.activation import ACTIVATIONS, IDENTITY
+from moe_kernels.spec.activation import ACTIVATIONS, IDENTITY
 from moe_kernels.triton.chip import INTERPRETED
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(INTERPRETED, reason="the interpreter compiles nothing")]

@@ -8,9 +8,11 @@ import torch
 from targets import Target
 
 from moe_kernels import Activation, ExpertWeights, Routing, fused_moe, grouped_mm
-from moe_kernels.activation import ACTIVATIONS, IDENTITY
-from moe_kernels.backend import Declined, MatmulProblem
-from moe_kernels.formats import fragments
+from moe_kernels.common.errors import Declined
+from moe_kernels.spec.activation import ACTIVATIONS, IDENTITY
+from moe_kernels.spec.problems import MatmulProblem
+from moe_kernels.spec.tokens import Grouped
+from moe_kernels.spec.weights import repack
 from moe_kernels.triton.chip import INTERPRETED, chip_of
 from moe_kernels.triton.matmul import Matmul
 from moe_kernels.triton.plan import sort_pairs, table_entries
@@ -39,7 +41,7 @@ def check_matmul(on, weights, sizes, activation=IDENTITY, dtype=torch.bfloat16, 
     a = on.randn(sum(sizes) + 3, weights.shape[2], dtype=dtype, seed=7)
     out = a.new_full((len(a), weights.shape[1] // (1 + activation.gated)), torch.nan, dtype=torch.float32)
     problem = MatmulProblem(a.device, dtype, torch.float32, weights.spec(), activation)
-    Matmul(problem, dataclasses.replace(chip(on), **other_chip))(a, weights, ends, out)
+    Matmul(problem, dataclasses.replace(chip(on), **other_chip))(Grouped(a, ends), [weights], out, None)
     products = [oracle.project(weights, group, rows) for group, rows in enumerate(a[:-3].split(sizes))]
     assert (
         oracle.error(out[:-3], oracle.activate(activation, torch.cat(products), weights.interleaved)) < 1e-4
@@ -93,7 +95,7 @@ def test_every_fp8_code_is_widened_exactly(on, capability):
     a, out = on.tensor([[1.0]], torch.bfloat16), on.randn(1, 256)
     problem = MatmulProblem(a.device, a.dtype, out.dtype, weights.spec(), IDENTITY)
     pretended = dataclasses.replace(chip(on), capability=min(capability, chip(on).capability))
-    Matmul(problem, pretended)(a, weights, on.tensor([1], torch.int32), out)
+    Matmul(problem, pretended)(Grouped(a, on.tensor([1], torch.int32)), [weights], out, None)
     torch.testing.assert_close(out[0], codes.float(), rtol=0, atol=0, equal_nan=True)
 
 
@@ -190,7 +192,7 @@ def test_groups_that_are_no_power_of_two(on):
 
 
 def test_repacked_weights_are_declined_with_the_cure(on):
-    w13, w2 = (fragments.pack(weights) for weights in oracle.random_experts("nvfp4", device=on.device))
+    w13, w2 = (repack(weights) for weights in oracle.random_experts("nvfp4", device=on.device))
     with pytest.raises(Declined, match=r"prepare\(backend='triton'\)"):
         fused_moe(
             on.randn(1, 128, dtype=torch.bfloat16), on.randn(1, 8), w13, w2, Routing(2), backend="triton"

@@ -8,7 +8,7 @@ from torch._functorch._aot_autograd.logging_utils import get_aot_compilation_con
 from torch._inductor import config
 from torch._inductor.custom_graph_pass import CustomGraphPass
 
-from ...dispatch import resolve
+from ...runtime.dispatch import resolve
 from ...version import __version__
 from . import candidates, rewrite
 
@@ -40,9 +40,8 @@ class _Pass(CustomGraphPass):
         """Keys Inductor's caches. None turns them off, as an earlier pass without an id would have."""
         earlier = [p.uuid() if isinstance(p, CustomGraphPass) else None for p in self._earlier_passes()]
         sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-        return (
-            (__version__, self.backend, hashlib.sha256(sources).digest(), *earlier) if all(earlier) else None
-        )
+        own = __version__, self.backend, hashlib.sha256(sources).digest()
+        return (*own, *earlier) if all(earlier) else None
 
 
 def enable(*, backend: str = "auto") -> None:

@@ -7,8 +7,8 @@ from torch._inductor import config
 from torch._inductor.select_algorithm import ExternKernelChoice
 from torch._inductor.virtualized import V
 
-from ...activation import IDENTITY
 from ...gemm import grouped_mm
+from ...spec.activation import IDENTITY
 from .serving import blank_weights, serves
 
 
@@ -40,9 +40,8 @@ def _fits(inputs: Any, backend: str) -> bool:
         return False
     if inputs.out_dtype() != b.get_dtype():
         return False
-    weights = blank_weights(
-        [1, *_plain(b.get_size())], [0, *_plain(b.get_stride())], b.get_dtype(), bool(biases)
-    )
+    shape, strides = [1, *_plain(b.get_size())], [0, *_plain(b.get_stride())]
+    weights = blank_weights(shape, strides, b.get_dtype(), bool(biases))
     return weights is not None and serves(weights, b.get_device(), IDENTITY, backend)
 
 

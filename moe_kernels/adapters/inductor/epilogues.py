@@ -9,7 +9,7 @@ from torch.fx import Graph, Node
 from torch.fx.passes.utils.matcher_utils import SubgraphMatcher
 from torch.nn import functional
 
-from ...activation import Activation
+from ...spec.activation import Activation
 
 _Function = Callable[[torch.Tensor], torch.Tensor]
 # A function comes before any other that is its beginning.

@@ -8,8 +8,9 @@ from torch._dynamo.utils import counters
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from ... import ops
-from ...activation import IDENTITY
+from ...runtime import ops
+from ...spec.activation import IDENTITY
+from ...spec.tokens import Grouped
 from .epilogues import activation_after, bias_after
 from .serving import blank_weights, serves
 
@@ -49,7 +50,8 @@ def _replace(product: Node, backend: str) -> bool:
         tensors: dict[str, Any] = {"data": _call(graph, aten.permute.default, b, [0, 2, 1])}
         tensors["bias"] = bias and _bias_by_group(graph, bias, groups, n)
         weights = dataclasses.replace(weights, **tensors)
-        arguments = ops.matmul_arguments(a, weights, given.get("offs"), activation, value.dtype, backend)
+        tokens = Grouped(a, given.get("offs"))
+        arguments = ops.matmul_arguments(tokens, weights, activation, value.dtype, backend)
         last.replace_all_uses_with(_call(graph, torch.ops.moe_kernels.grouped_mm.default, *arguments))
     return True
 

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 import torch
 
-from ... import dispatch
-from ...activation import Activation
-from ...backend import Declined, MatmulProblem
-from ...weights import ExpertWeights
+from ...common.errors import Declined
+from ...runtime import dispatch
+from ...spec.activation import Activation
+from ...spec.problems import MatmulProblem
+from ...spec.weights import ExpertWeights
 
 _TUNED_BY_PYTORCH = (9, 10)  # the generations of GPU for which it has a grouped kernel of its own
 
@@ -32,13 +33,12 @@ def serves(weights: ExpertWeights, device: torch.device, activation: Activation,
     if backend == "auto":
         if device.type != "cuda":
             return False
-        names = ["cutlass"] + ["triton"] * (
-            torch.cuda.get_device_capability(device)[0] not in _TUNED_BY_PYTORCH
-        )
+        has_own = torch.cuda.get_device_capability(device)[0] in _TUNED_BY_PYTORCH
+        names = ["cutlass"] if has_own else ["cutlass", "triton"]
     dtype = weights.data.dtype
     for name in names:
         try:
-            dispatch.matmul_kernel(MatmulProblem(device, dtype, dtype, weights.spec(), activation), name)
+            dispatch.kernel(MatmulProblem(device, dtype, dtype, weights.spec(), activation), name)
         except Declined:
             continue
         return True

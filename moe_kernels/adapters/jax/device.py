@@ -2,7 +2,7 @@
 
 import jax
 
-from ...backend import Declined
+from ...common.errors import Declined
 
 
 def hopper_sms() -> int:

@@ -9,15 +9,13 @@ import jax
 import jax.numpy as jnp
 import torch
 
-from ...activation import SILU, Activation
-from ...backend import Declined, MatmulProblem
-from ...checks import FLOATS, INTEGERS, check_choice, check_tensor, check_type, check_width
-from ...dispatch import FallbackWarning
-from ...formats.stored import CHECKPOINT
-from ...gemm import _ELEMENTWISE
-from ...matmul import MAX_ROWS, result_shape
-from ...routing import Routing
-from ...runner import Options, layer_problem
+from ...common.checks import FLOATS, INTEGERS, check_choice, check_tensor, check_type, check_width
+from ...common.errors import Declined, FallbackWarning
+from ...formats.base import CHECKPOINT
+from ...spec.activation import SILU, Activation, as_activation
+from ...spec.problems import MatmulProblem, Options, layer_problem
+from ...spec.routing import Routing
+from ...spec.tokens import MAX_ROWS, Grouped
 from . import arrays, device, kernels, plain
 from .weights import ExpertWeights
 
@@ -71,23 +69,19 @@ def grouped_mm(
     """
     if group_offset is not None:
         raise NotImplementedError("group_offset: not supported, as in jax.lax.ragged_dot")
-    if not isinstance(activation, Activation):
-        check_choice("activation", activation, _ELEMENTWISE)
-        activation = _ELEMENTWISE[activation]
+    activation = as_activation(activation)
     if not isinstance(rhs, ExpertWeights):
         check_tensor("rhs", arrays.outline("rhs", rhs), FLOATS, ("G", "K", "N"))
         check_tensor("lhs", arrays.outline("lhs", lhs), FLOATS)
         common = jnp.result_type(lhs, rhs)
         lhs, rhs = lhs.astype(common), ExpertWeights.dense(rhs.astype(common), transposed=True)
     a, weights, sizes = arrays.outline("lhs", lhs), rhs._native(), arrays.outline("group_sizes", group_sizes)
-    check_tensor(
-        "lhs", a, (weights.data.dtype,) if rhs.format == "dense" else FLOATS, ("M", weights.shape[2])
-    )
+    check_tensor("lhs", a, (own,) if (own := weights._token_dtype) else FLOATS, ("M", weights.shape[2]))
     check_tensor("group_sizes", sizes, INTEGERS, weights.shape[:1])
     if len(a) > MAX_ROWS:
         raise ValueError(f"lhs: expected no more rows than the limit of {MAX_ROWS}, got {len(a)}")
     dtype = lhs.dtype if preferred_element_type is None else preferred_element_type
-    like = jax.ShapeDtypeStruct(result_shape(a, weights, sizes, activation), dtype)
+    like = jax.ShapeDtypeStruct(Grouped(a, sizes).result_shape(weights.shape, a.device, activation), dtype)
     out_dtype = arrays.torch_dtype("preferred_element_type", like)  # type: ignore[arg-type]
     check_choice("preferred_element_type", out_dtype, FLOATS)
     if out is not None:

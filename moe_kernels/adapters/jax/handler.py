@@ -7,9 +7,9 @@ from pathlib import Path
 import jax
 import jaxlib
 
-from ...cutlass import build
-from ...cutlass.export import Unit
-from ...cutlass.library import open_library
+from ...jit import build
+from ...jit.export import Unit
+from ...jit.library import open_library
 
 TARGET = "moe_kernels_v1"  # the number versions the attributes, which compiled programs store
 

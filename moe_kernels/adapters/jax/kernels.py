@@ -1,6 +1,5 @@
 """Calls of the `cutlass` kernels as XLA custom calls."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,10 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
-from ...backend import LayerCall, LayerProblem, MatmulProblem
-from ...cutlass import support
-from ...cutlass.launch import LayerPacker, MatmulPacker
-from ...workspace import chunk_tokens
+from ...cutlass.sm90 import support
+from ...cutlass.sm90.launch import LayerPacker, MatmulPacker
+from ...spec.problems import LayerProblem, MatmulProblem
+from ...spec.tokens import Grouped, Scored
+from ...spec.workspace import chunk_tokens
 from . import arrays, handler
 from .weights import ExpertWeights
 
@@ -46,9 +46,8 @@ class _CustomCall:
         self._aliases: dict[int, int] = {}
 
     def _next(self, like: Any) -> _Buffer:
-        return _Buffer(
-            like.shape, arrays.torch_dtype("array", like), len(self._operands) + len(self._results)
-        )
+        number = len(self._operands) + len(self._results)
+        return _Buffer(like.shape, arrays.torch_dtype("array", like), number)
 
     def operand(self, array: jax.Array | None) -> Any:
         if array is None:
@@ -60,7 +59,7 @@ class _CustomCall:
     def weights(self, weights: ExpertWeights) -> Any:
         return weights._native(lambda _, array: self.operand(array))
 
-    def result(self, shape: tuple[int, ...], dtype: Any, overwrites: _Buffer | None = None) -> Any:
+    def result(self, shape: tuple[int, ...], dtype: Any, overwrites: Any = None) -> Any:
         if overwrites is not None:
             self._aliases[overwrites.number] = len(self._results)
         buffer = self._next(like := jax.ShapeDtypeStruct(shape, dtype))
@@ -80,9 +79,8 @@ class _CustomCall:
             vmap_method="sequential",
         )
         buffers = np.where(is_address, words - _PLACEHOLDER, -1)
-        return call(*self._operands, library=library, words=np.where(is_address, 0, words), buffers=buffers)[
-            0
-        ]
+        words = np.where(is_address, 0, words)
+        return call(*self._operands, library=library, words=words, buffers=buffers)[0]
 
 
 @functools.cache
@@ -94,7 +92,7 @@ def matmul(problem: MatmulProblem, sms: int) -> Callable[..., jax.Array]:
 
     def run(a: jax.Array, weights: ExpertWeights, sizes: jax.Array, out: jax.Array | None) -> jax.Array:
         call, ends = _CustomCall(), jnp.cumsum(sizes, dtype=jnp.int32)
-        operands = call.operand(a), call.weights(weights), call.operand(ends)
+        operands = Grouped(call.operand(a), call.operand(ends)), [call.weights(weights)]
         result = call.result((a.shape[0], width), a.dtype, overwrites=call.operand(out))
         return call.emit(library, packer.pack(*operands, result, stream=0))
 
@@ -107,37 +105,21 @@ def layer(problem: LayerProblem, sms: int) -> Callable[..., jax.Array]:
     packer = LayerPacker(problem, sms)
     library = handler.library_name(packer.source)
 
-    def run_chunk(
-        x: jax.Array,
-        logits: jax.Array,
-        w13: ExpertWeights,
-        w2: ExpertWeights,
-        score_bias: jax.Array | None,
-        expert_map: jax.Array | None,
-        in_place: bool,
-    ) -> jax.Array:
+    def run_chunk(x: jax.Array, logits: jax.Array, *rest: Any) -> jax.Array:
+        w13, w2, score_bias, expert_map, in_place = rest
         call = _CustomCall()
-        tokens = call.operand(x)
-        operands = LayerCall(
-            tokens,
-            call.weights(w13),
-            call.weights(w2),
-            out=tokens,
-            logits=call.operand(logits),
-            score_bias=call.operand(score_bias),
-            expert_map=call.operand(expert_map),
-        )
-        out = call.result(x.shape, x.dtype, overwrites=tokens if in_place else None)
-        plan = packer.plan(operands)
+        tokens = Scored(*map(call.operand, (x, expert_map, logits, score_bias)))
+        weights, plan = (call.weights(w13), call.weights(w2)), packer.plan(tokens)
+        out = call.result(x.shape, x.dtype, overwrites=tokens.x if in_place else None)
         words = -(-plan.scratch_bytes // 4)  # 2 GiB of bytes would overflow int32
         scratch = call.result((words,), jnp.int32).data_ptr()
-        return call.emit(library, packer.pack(dataclasses.replace(operands, out=out), plan, scratch, 0))
+        return call.emit(library, packer.pack(tokens, weights, out, plan, scratch, 0))
 
-    def run(x: jax.Array, logits: jax.Array, w13: ExpertWeights, w2: ExpertWeights, *rest: Any) -> jax.Array:
-        chunks = -(-x.shape[0] // chunk_tokens(w2._native(), problem.top_k))
+    def run(x: jax.Array, logits: jax.Array, *rest: Any) -> jax.Array:
+        chunks = -(-x.shape[0] // chunk_tokens(problem.w2, problem.top_k))
         if chunks == 1:
-            return run_chunk(x, logits, w13, w2, *rest)
+            return run_chunk(x, logits, *rest)
         parts = zip(jnp.array_split(x, chunks), jnp.array_split(logits, chunks), strict=True)
-        return jnp.concatenate([run_chunk(*part, w13, w2, *rest) for part in parts])
+        return jnp.concatenate([run_chunk(*part, *rest) for part in parts])
 
     return run

@@ -6,10 +6,10 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax, nn
 
-from ...activation import IDENTITY, Activation
-from ...backend import LayerProblem
-from ...formats import fragments
-from ...routing import RoutingSpec
+from ...formats import traits
+from ...spec.activation import IDENTITY, Activation
+from ...spec.problems import LayerProblem
+from ...spec.routing import RoutingSpec
 from .weights import ExpertWeights
 
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
@@ -35,20 +35,27 @@ def _per_row(weights: ExpertWeights, scale: Array) -> Array:
     return (jnp.tile(scale, repeats) if weights.interleaved else scale.repeat(repeats, 1))[..., None]
 
 
+def _e2m1(packed: Array) -> Array:
+    codes = jnp.stack([packed & 15, packed >> 4], -1).reshape(*packed.shape[:2], -1)
+    return jnp.array([*_E2M1, *(-value for value in _E2M1)])[codes]
+
+
+_CODES: dict[str, Callable[[Array], Array]] = {"native": lambda data: data, "e2m1": _e2m1}
+_GROUP_SCALES = {"e4m3": jnp.float8_e4m3fn, "e8m0": jnp.float8_e8m0fnu}
+
+
 def _decode(weights: ExpertWeights) -> Array:
     """float32 `[E, N, K]`."""
-    (_, n, k), data, scale = weights.shape, weights.data, weights.scale
-    assert scale is not None
-    if weights.format == "fp8":
-        if (block := weights.block) is None:
-            return data.astype(jnp.float32) * _per_row(weights, scale)
-        return data.astype(jnp.float32) * scale.repeat(block[0], 1).repeat(block[1], 2)[:, :n, :k]
-    codes = jnp.stack([data & 15, data >> 4], -1).reshape(len(data), n, k)
-    values = jnp.array([*_E2M1, *(-value for value in _E2M1)], jnp.float32)[codes]
-    if weights.format == "mxfp4":
-        scale = lax.bitcast_convert_type(scale, jnp.float8_e8m0fnu)
-    values *= scale.astype(jnp.float32).repeat(fragments.GROUPS[weights.format], 2)
-    return values if weights.global_scale is None else values * _per_row(weights, weights.global_scale)
+    format, (_, n, k), block = traits(weights.format), weights.shape, weights.block
+    values = _CODES[format.codes](weights.data).astype(jnp.float32)
+    if format.group_scale is not None:
+        groups = lax.bitcast_convert_type(jnp.asarray(weights.scale), _GROUP_SCALES[format.group_scale])
+        values *= groups.astype(jnp.float32).repeat(format.group, 2)
+    if format.float_scale not in format.tensors:
+        return values
+    scale = getattr(weights, format.float_scale)
+    grid = scale.repeat(block[0], 1).repeat(block[1], 2)[:, :n, :k] if block else _per_row(weights, scale)
+    return values * grid
 
 
 def _activate(activation: Activation, rows: Array, interleaved: bool) -> Array:
@@ -67,7 +74,7 @@ def project(
     a: Array, weights: ExpertWeights, sizes: Array, activation: Activation, precision: Any = None
 ) -> Array:
     """In float32. Rows after the last group are zero."""
-    matrices = weights.data if weights.format == "dense" else _decode(weights).astype(a.dtype)
+    matrices = _decode(weights).astype(a.dtype) if traits(weights.format).is_quantized else weights.data
     matrices = matrices if weights.transposed else matrices.swapaxes(1, 2)
     rows = lax.ragged_dot(a, matrices, sizes, precision, jnp.float32)
     groups = jnp.searchsorted(jnp.cumsum(sizes), jnp.arange(len(a)), side="right")
@@ -100,15 +107,8 @@ def _route(spec: RoutingSpec, logits: Array, bias: Array | None) -> tuple[Array,
     return weights * spec.scale, ids
 
 
-def moe(
-    problem: LayerProblem,
-    x: Array,
-    logits: Array,
-    w13: ExpertWeights,
-    w2: ExpertWeights,
-    score_bias: Array | None,
-    expert_map: Array | None,
-) -> Array:
+def moe(problem: LayerProblem, x: Array, logits: Array, *rest: Any) -> Array:
+    w13, w2, score_bias, expert_map = rest
     assert problem.routing is not None
     experts, top_k = problem.w2.experts, problem.top_k
     weights, ids = (array.reshape(-1) for array in _route(problem.routing, logits, score_bias))

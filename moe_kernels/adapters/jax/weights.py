@@ -8,11 +8,14 @@ from typing import Any
 import jax
 import torch
 
-from ... import weights as native
-from ...backend import Declined
-from ...checks import check_type
-from ...formats import as_checkpoint, fragments
-from ...formats.stored import CHECKPOINT, TENSOR_NAMES
+from ...common.checks import check_type
+from ...common.errors import Declined
+from ...formats import traits
+from ...formats.base import CHECKPOINT, TENSOR_NAMES
+from ...formats.fragments import Inexact
+from ...spec.projection import Projection
+from ...spec.weights import ExpertWeights as Native
+from ...spec.weights import as_checkpoint, repack
 from . import arrays
 from .device import hopper_sms
 
@@ -49,11 +52,9 @@ class ExpertWeights:
     ) -> "ExpertWeights":
         """With `transposed`, `data` is `[E, K, N]`, as `jax.lax.ragged_dot` takes it."""
         matrices = arrays.outline("data", data)
-        checked = native.ExpertWeights.dense(
-            matrices.mT if transposed and matrices.dim() == 3 else matrices,
-            None if bias is None else arrays.outline("bias", bias),
-            interleaved=interleaved,
-        )
+        matrices = matrices.mT if transposed and matrices.dim() == 3 else matrices
+        biases = None if bias is None else arrays.outline("bias", bias)
+        checked = Native.dense(matrices, biases, interleaved=interleaved)
         return cls(**_facts(checked), data=data, bias=bias, transposed=transposed)
 
     @classmethod
@@ -68,7 +69,7 @@ class ExpertWeights:
         interleaved: bool = False,
     ) -> "ExpertWeights":
         tensors = _on_host(data=data, scale=scale, bias=bias, input_scale=input_scale)
-        return cls.from_torch(native.ExpertWeights.fp8(**tensors, block=block, interleaved=interleaved))
+        return cls.from_torch(Native.fp8(**tensors, block=block, interleaved=interleaved))
 
     @classmethod
     def nvfp4(
@@ -81,61 +82,57 @@ class ExpertWeights:
         interleaved: bool = False,
     ) -> "ExpertWeights":
         tensors = _on_host(data=data, scale=scale, global_scale=global_scale, bias=bias)
-        return cls.from_torch(native.ExpertWeights.nvfp4(**tensors, interleaved=interleaved))
+        return cls.from_torch(Native.nvfp4(**tensors, interleaved=interleaved))
 
     @classmethod
     def mxfp4(
         cls, data: jax.Array, scale: jax.Array, bias: jax.Array | None = None, *, interleaved: bool = False
     ) -> "ExpertWeights":
         tensors = _on_host(data=data, scale=scale, bias=bias)
-        return cls.from_torch(native.ExpertWeights.mxfp4(**tensors, interleaved=interleaved))
+        return cls.from_torch(Native.mxfp4(**tensors, interleaved=interleaved))
 
     @classmethod
     def quantize(
         cls, data: jax.Array, format: str, bias: jax.Array | None = None, *, interleaved: bool = False
     ) -> "ExpertWeights":
         tensors = _on_host(data=data, bias=bias)
-        return cls.from_torch(
-            native.ExpertWeights.quantize(**tensors, format=format, interleaved=interleaved)
-        )
+        return cls.from_torch(Native.quantize(**tensors, format=format, interleaved=interleaved))
 
     @classmethod
-    def from_torch(cls, weights: native.ExpertWeights) -> "ExpertWeights":
+    def from_torch(cls, weights: Native) -> "ExpertWeights":
         """A copy on JAX's default device, in the checkpoint layout."""
-        check_type("weights", weights, native.ExpertWeights)
+        check_type("weights", weights, Native)
         return cls._copy_of(as_checkpoint(weights))
 
     @classmethod
-    def _copy_of(cls, weights: native.ExpertWeights) -> "ExpertWeights":
+    def _copy_of(cls, weights: Native) -> "ExpertWeights":
         copies: dict[str, Any] = {name: arrays.from_torch(t) for name, t in weights.tensors().items()}
         return cls(**_facts(weights), **copies)
 
     def prepare(self) -> "ExpertWeights":
         """FP4 repacked for the Hopper kernels, if JAX's devices are Hoppers. Others stay as they are."""
-        if self.format not in fragments.GROUPS or self.layout != CHECKPOINT:
+        if traits(self.format).repacking is None or self.layout != CHECKPOINT:
             return self
         try:
             hopper_sms()
-            return self._copy_of(fragments.pack(self._native(arrays.to_torch)))
-        except (Declined, fragments.Inexact):
+            return self._copy_of(repack(self._native(arrays.to_torch)))
+        except (Declined, Inexact):
             return self
 
     def _arrays(self) -> dict[str, jax.Array]:
         return {name: array for name in TENSOR_NAMES if (array := getattr(self, name)) is not None}
 
-    def _native(self, convert: Callable[[str, jax.Array], Any] = arrays.outline) -> native.ExpertWeights:
+    def _native(self, convert: Callable[[str, jax.Array], Any] = arrays.outline) -> Native:
         """The experts are counted afresh, since `shard_map` and `scan` cut a pytree's arrays."""
         tensors = {name: convert(name, array) for name, array in self._arrays().items()}
         if self.transposed and isinstance(tensors["data"], torch.Tensor):
             tensors["data"] = tensors["data"].mT
-        return native.ExpertWeights(**_facts(dataclasses.replace(self, shape=self._shape())), **tensors)
+        return Native(**_facts(dataclasses.replace(self, shape=self._shape())), **tensors)
 
     def _shape(self) -> tuple[int, int, int]:
         (_, n, k), stored = self.shape, self.data.shape
-        if self.layout != CHECKPOINT:
-            wanted: tuple[int, ...] = -(-n // fragments.ROWS), -(-k // fragments.COLUMNS), stored[-1]
-        else:
-            wanted = (k, n) if self.transposed else (n, k // 2 if self.format in fragments.GROUPS else k)
+        one = Projection(self.format, self.layout, 1, n, k, torch.uint8)
+        wanted = (k, n) if self.transposed else one.data_shape[1:]
         if stored[1:] != wanted or any(array.shape[:1] != stored[:1] for array in self._arrays().values()):
             shapes = {name: list(array.shape) for name, array in self._arrays().items()}
             raise ValueError(
@@ -144,7 +141,7 @@ class ExpertWeights:
         return stored[0], n, k
 
 
-def _facts(weights: ExpertWeights | native.ExpertWeights) -> dict[str, Any]:
+def _facts(weights: ExpertWeights | Native) -> dict[str, Any]:
     return {name: getattr(weights, name) for name in _FACTS}
 
 
@@ -152,8 +149,4 @@ def _on_host(**named: jax.Array | None) -> dict[str, Any]:
     return {name: arrays.to_torch(name, array) for name, array in named.items() if array is not None}
 
 
-jax.tree_util.register_dataclass(
-    ExpertWeights,
-    data_fields=list(TENSOR_NAMES),
-    meta_fields=[field.name for field in dataclasses.fields(ExpertWeights) if field.name not in TENSOR_NAMES],
-)
+jax.tree_util.register_dataclass(ExpertWeights, list(TENSOR_NAMES), [*_FACTS, "transposed"])

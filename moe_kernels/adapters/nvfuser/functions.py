@@ -1,34 +1,35 @@
 """nvFuser's signatures, and the checks of their arguments."""
 
+from typing import Any
+
 import torch
 
-from ...checks import FLOATS, check_choice, check_tensor
-from ...formats.blocks import BLOCKS, Groups, Operand, padded_shape
-from ...formats.scales import E8M0
+from ...common.checks import FLOATS, check_choice, check_tensor
+from ...formats.base import Format
+from ...formats.blocks import DENSE, MXFP8, NVFP4, Groups, Operand, padded_shape
+from ...formats.scales import GROUP_SCALES
 from . import operations
 
 Scalar = torch.Tensor | float
 
-_VALUES = {"dense": FLOATS, "nvfp4": (torch.float4_e2m1fn_x2, torch.uint8), "mxfp8": (torch.float8_e4m3fn,)}
-_SCALES = {"nvfp4": (torch.float8_e4m3fn, torch.uint8), "mxfp8": E8M0}
 
-
-def _check_values(format: str, a: torch.Tensor, b: torch.Tensor, *batch: str) -> tuple[int, int]:
+def _check_values(format: Format, a: torch.Tensor, b: torch.Tensor, *batch: str) -> tuple[int, int]:
     """Returns N and K."""
-    check_tensor("a", a, _VALUES[format], ("M", "K/2" if format == "nvfp4" else "K"))
-    check_tensor(
-        "b", b, (a.dtype,) if format == "dense" else _VALUES[format], (*batch, "N", a.shape[1]), a.device
-    )
+    check_tensor("a", a, format.dtypes, ("M", "K" if format.packing == 1 else "K/2"))
+    dtypes = format.dtypes if format.is_quantized else (a.dtype,)
+    check_tensor("b", b, dtypes, (*batch, "N", a.shape[1]), a.device)
     if 0 in b.shape:
         raise ValueError(f"b: expected no empty dimension, got shape {list(b.shape)}")
-    k = a.shape[1] * (1 + (format == "nvfp4"))
-    if k % BLOCKS.get(format, 1):
-        raise ValueError(f"a: expected K to be a multiple of {BLOCKS[format]}, got {k}")
+    k = a.shape[1] * format.packing
+    if k % format.group:
+        raise ValueError(f"a: expected K to be a multiple of {format.group}, got {k}")
     return b.shape[-2], k
 
 
-def _operand(name: str, format: str, data: torch.Tensor, scales: torch.Tensor, *shape: int | str) -> Operand:
-    check_tensor(name, scales, _SCALES[format], shape, data.device)
+def _operand(
+    name: str, format: Format, data: torch.Tensor, scales: torch.Tensor, *shape: int | str
+) -> Operand:
+    check_tensor(name, scales, GROUP_SCALES[str(format.group_scale)].dtypes, shape, data.device)
     return Operand(data.view(torch.uint8), scales.view(torch.uint8))
 
 
@@ -41,10 +42,12 @@ def _scalar(name: str, value: Scalar, device: torch.device) -> torch.Tensor:
     return value.reshape(1)
 
 
-def _check_groups(count: int, device: torch.device, **tensors: torch.Tensor | None) -> None:
-    for name, tensor in tensors.items():
+def _check_groups(groups: Groups, count: int, device: torch.device, *absent: str) -> None:
+    names = "problem_sizes", "expert_offsets", "sf_offsets", "ab_strides", "c_strides"
+    for name, tensor in zip(names, groups, strict=True):
         dtype = torch.int64 if name.endswith("strides") else torch.int32
-        check_tensor(name, tensor, (dtype,), (count, 3) if name == "problem_sizes" else (count,), device)  # type: ignore[arg-type]
+        if name not in absent:
+            check_tensor(name, tensor, (dtype,), (count, 3) if name == names[0] else (count,), device)  # type: ignore[arg-type]
 
 
 def grouped_mm(
@@ -62,17 +65,10 @@ def grouped_mm(
     Group g has `problem_sizes[g] = (m, N, K)` and starts at row `expert_offsets[g]`. The strides are
     int64 `[G]`, filled with K and N.
     """
-    _check_values("dense", a, b, "G")
-    _check_groups(
-        b.shape[0],
-        a.device,
-        ab_strides=ab_strides,
-        c_strides=c_strides,
-        problem_sizes=problem_sizes,
-        expert_offsets=expert_offsets,
-    )
+    _check_values(DENSE, a, b, "G")
     groups = Groups(problem_sizes, expert_offsets, None, ab_strides, c_strides)
-    return operations.matmul("dense", Operand(a), Operand(b), None, groups, a.dtype, backend)
+    _check_groups(groups, b.shape[0], a.device, "sf_offsets")
+    return operations.matmul(DENSE, Operand(a), Operand(b), None, groups, a.dtype, backend)
 
 
 def nvfp4_scaled_grouped_mm(
@@ -94,48 +90,31 @@ def nvfp4_scaled_grouped_mm(
 
     Group g's rows of `a_blockscale` start at `sf_offsets[g]`, and are padded to 128 and swizzled.
     """
-    n, k = _check_values("nvfp4", a, b, "G")
-    count, (height, width) = b.shape[0], padded_shape(n, k // BLOCKS["nvfp4"])
-    left = _operand("a_blockscale", "nvfp4", a, a_blockscale, "rows", width)
-    right = _operand("b_blockscale", "nvfp4", b, b_blockscale, count, height, width)
+    n, k = _check_values(NVFP4, a, b, "G")
+    count, (height, width) = b.shape[0], padded_shape(n, k // NVFP4.group)
+    left = _operand("a_blockscale", NVFP4, a, a_blockscale, "rows", width)
+    right = _operand("b_blockscale", NVFP4, b, b_blockscale, count, height, width)
     check_tensor("alphas", alphas, (torch.float32,), (count,), a.device)
     check_choice("out_dtype", out_dtype, FLOATS)
-    _check_groups(
-        count,
-        a.device,
-        ab_strides=ab_strides,
-        c_strides=c_strides,
-        problem_sizes=problem_sizes,
-        expert_offsets=expert_offsets,
-        sf_offsets=sf_offsets,
-    )
+    groups = Groups(problem_sizes, expert_offsets, sf_offsets, ab_strides, c_strides)
+    _check_groups(groups, count, a.device)
     if a_blockscale.shape[0] < (least := padded_shape(min(1, a.shape[0]), 0)[0]):
         raise ValueError(
             f"a_blockscale: expected each group's rows padded to {least}, got {a_blockscale.shape[0]}"
         )
-    groups = Groups(problem_sizes, expert_offsets, sf_offsets, ab_strides, c_strides)
-    return operations.matmul("nvfp4", left, right, alphas, groups, out_dtype, backend)
+    return operations.matmul(NVFP4, left, right, alphas, groups, out_dtype, backend)
 
 
-def _scaled_mm(
-    format: str,
-    a: torch.Tensor,
-    b: torch.Tensor,
-    scales_a: torch.Tensor,
-    scales_b: torch.Tensor,
-    alpha: Scalar,
-    out_dtype: torch.dtype,
-    backend: str,
-) -> torch.Tensor:
+def _scaled_mm(format: Format, a: torch.Tensor, b: torch.Tensor, *rest: Any) -> torch.Tensor:
+    scales_a, scales_b, alpha, out_dtype, backend = rest
     n, k = _check_values(format, a, b)
-    left = _operand("scales_a", format, a, scales_a, *padded_shape(a.shape[0], k // BLOCKS[format]))
-    data, scales = _operand("scales_b", format, b, scales_b, *padded_shape(n, k // BLOCKS[format]))
+    left = _operand("scales_a", format, a, scales_a, *padded_shape(a.shape[0], k // format.group))
+    data, scales = _operand("scales_b", format, b, scales_b, *padded_shape(n, k // format.group))
     check_choice("out_dtype", out_dtype, FLOATS)
     assert scales is not None
     alphas = _scalar("alpha", alpha, a.device)
-    return operations.matmul(
-        format, left, Operand(data[None], scales[None]), alphas, None, out_dtype, backend
-    )
+    right = Operand(data[None], scales[None])
+    return operations.matmul(format, left, right, alphas, None, out_dtype, backend)
 
 
 def nvfp4_scaled_mm(
@@ -149,7 +128,7 @@ def nvfp4_scaled_mm(
     backend: str = "auto",
 ) -> torch.Tensor:
     """`alpha * a @ b.T` for packed `a [M, K/2]` and `b [N, K/2]`, with a swizzled e4m3 scale per 16."""
-    return _scaled_mm("nvfp4", a, b, scales_a, scales_b, alpha, out_dtype, backend)
+    return _scaled_mm(NVFP4, a, b, scales_a, scales_b, alpha, out_dtype, backend)
 
 
 def mxfp8_scaled_mm(
@@ -163,7 +142,7 @@ def mxfp8_scaled_mm(
     backend: str = "auto",
 ) -> torch.Tensor:
     """`alpha * a @ b.T` for e4m3 `a [M, K]` and `b [N, K]`, with a swizzled e8m0 scale per 32."""
-    return _scaled_mm("mxfp8", a, b, scales_a, scales_b, alpha, out_dtype, backend)
+    return _scaled_mm(MXFP8, a, b, scales_a, scales_b, alpha, out_dtype, backend)
 
 
 def nvfp4_scaled_mm_blockscale(
@@ -177,10 +156,10 @@ def nvfp4_scaled_mm_blockscale(
     backend: str = "auto",
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """`quantize_nvfp4(product, global_normconst)` of the float32 product of `nvfp4_scaled_mm`."""
-    if (n := _check_values("nvfp4", a, b)[0]) % BLOCKS["nvfp4"]:
-        raise ValueError(f"b: expected N to be a multiple of {BLOCKS['nvfp4']}, got {n}")
+    if (n := _check_values(NVFP4, a, b)[0]) % NVFP4.group:
+        raise ValueError(f"b: expected N to be a multiple of {NVFP4.group}, got {n}")
     global_scale = _scalar("global_normconst", global_normconst, a.device)
-    product = _scaled_mm("nvfp4", a, b, scales_a, scales_b, alpha, torch.float32, backend)
+    product = _scaled_mm(NVFP4, a, b, scales_a, scales_b, alpha, torch.float32, backend)
     return operations.quantize(product, global_scale, None, backend)
 
 
@@ -199,8 +178,8 @@ def quantize_nvfp4(
     `global_scale` may be `[G]`.
     """
     check_tensor("x", x, FLOATS, ("M", "K"))
-    if not x.shape[1] or x.shape[1] % BLOCKS["nvfp4"]:
-        raise ValueError(f"x: expected K to be a positive multiple of {BLOCKS['nvfp4']}, got {x.shape[1]}")
+    if not x.shape[1] or x.shape[1] % NVFP4.group:
+        raise ValueError(f"x: expected K to be a positive multiple of {NVFP4.group}, got {x.shape[1]}")
     if problem_sizes is None and expert_offsets is None and sf_offsets is None:
         return operations.quantize(x, _scalar("global_scale", global_scale, x.device), None, backend)
     if problem_sizes is None or expert_offsets is None or sf_offsets is None:
@@ -208,9 +187,10 @@ def quantize_nvfp4(
     check_tensor("expert_offsets", expert_offsets, (torch.int32,), ("G",), x.device)
     if not (count := expert_offsets.shape[0]):
         raise ValueError("expert_offsets: expected at least one group, got none")
-    _check_groups(count, x.device, problem_sizes=problem_sizes, sf_offsets=sf_offsets)
+    groups = Groups(problem_sizes, expert_offsets, sf_offsets)
+    _check_groups(groups, count, x.device, "ab_strides", "c_strides")
     if isinstance(global_scale, torch.Tensor) and global_scale.numel() != 1:
         check_tensor("global_scale", global_scale, (torch.float32,), (count,), x.device)
     else:
         global_scale = _scalar("global_scale", global_scale, x.device).expand(count)
-    return operations.quantize(x, global_scale, Groups(problem_sizes, expert_offsets, sf_offsets), backend)
+    return operations.quantize(x, global_scale, groups, backend)

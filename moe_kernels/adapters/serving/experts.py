@@ -1,18 +1,19 @@
 """The experts of a framework's layer, from loading to the call."""
 
+from typing import Any
+
 import torch
 from torch import nn
 
-from ... import dispatch
-from ...activation import Activation
-from ...backend import Declined
-from ...checks import FLOATS, MAX_EXPERTS, MAX_TOP_K
+from ...common.checks import FLOATS, MAX_EXPERTS, MAX_TOP_K
+from ...common.errors import Declined
 from ...functional import fused_experts, fused_moe
-from ...routing import Routing
-from ...runner import Options, layer_problem
-from ...weights import ExpertWeights
-from ...workspace import workspace_bytes
-from .parameters import Encoding, Projection
+from ...runtime import dispatch
+from ...spec.problems import Options, layer_problem
+from ...spec.routing import Routing
+from ...spec.weights import ExpertWeights
+from ...spec.workspace import workspace_bytes
+from .parameters import Parameters
 from .policy import Unserved, strict
 
 
@@ -28,20 +29,11 @@ class ServedExperts:
     """Holds no tensor and no reference to the layer, which every method is given."""
 
     def __init__(
-        self,
-        layer: nn.Module,
-        w13: Encoding,
-        w2: Encoding,
-        *,
-        name: str,
-        dtype: torch.dtype,
-        activation: Activation,
-        weight_input: bool,
-        batch_invariant: bool,
+        self, w13: Parameters, w2: Parameters, *, name: str, dtype: torch.dtype, **options: Any
     ) -> None:
-        self._projections = Projection(layer, "w13", w13), Projection(layer, "w2", w2)
-        self._name, self._dtype, self._activation = name, dtype, activation
-        self._weight_input, self._batch_invariant = weight_input, batch_invariant
+        """`options` are `activation`, `weight_input` and `batch_invariant`."""
+        self._projections, self._name, self._dtype = (w13, w2), name, dtype
+        self._weight_input, self._options = options.pop("weight_input"), options
         self.backend = ""  # chosen by the first `prepare`
         self.declined: dict[str, str] = {}  # the reason of each faster back end
 
@@ -52,10 +44,9 @@ class ServedExperts:
         first = not self.backend
         w13, w2 = (projection.read(layer) for projection in self._projections)
         wanted = self.backend or ("cutlass" if strict() else dispatch.resolve("auto"))
-        options = Options(self._activation, self._weight_input, None, self._batch_invariant, wanted)
-        problem = layer_problem(
-            self._dtype, w13, w2, top_k, routing.spec(logits) if routing else None, options
-        )
+        options = Options(weight_input=self._weight_input, precision=None, backend=wanted, **self._options)
+        spec = routing.spec(logits) if routing else None
+        problem = layer_problem(self._dtype, w13, w2, top_k, spec, options)
         try:
             choice = dispatch.prepare_layer(problem, w13, w2, wanted)
         except Declined as reason:
@@ -97,55 +88,15 @@ class ServedExperts:
         return workspace_bytes(*self.weights(layer), tokens, top_k)
 
     def moe(
-        self,
-        layer: nn.Module,
-        x: torch.Tensor,
-        logits: torch.Tensor,
-        routing: Routing,
-        *,
-        expert_map: torch.Tensor | None = None,
-        workspace: torch.Tensor | None = None,
+        self, layer: nn.Module, x: torch.Tensor, logits: torch.Tensor, routing: Routing, **call: Any
     ) -> torch.Tensor:
         w13, w2 = self.weights(layer)
-        return fused_moe(
-            x,
-            logits,
-            w13,
-            w2,
-            routing,
-            activation=self._activation,
-            backend=self.backend,
-            batch_invariant=self._batch_invariant,
-            expert_map=expert_map,
-            workspace=workspace,
-        )
+        return fused_moe(x, logits, w13, w2, routing, backend=self.backend, **self._options, **call)
 
-    def experts(
-        self,
-        layer: nn.Module,
-        x: torch.Tensor,
-        weights: torch.Tensor,
-        ids: torch.Tensor,
-        *,
-        expert_map: torch.Tensor | None = None,
-        out: torch.Tensor | None = None,
-        workspace: torch.Tensor | None = None,
-    ) -> torch.Tensor:
-        w13, w2 = self.weights(layer)
-        return fused_experts(
-            x,
-            w13,
-            w2,
-            weights,
-            ids,
-            weight_input=self._weight_input,
-            activation=self._activation,
-            backend=self.backend,
-            batch_invariant=self._batch_invariant,
-            expert_map=expert_map,
-            out=out,
-            workspace=workspace,
-        )
+    def experts(self, layer: nn.Module, x: torch.Tensor, *choice: torch.Tensor, **call: Any) -> torch.Tensor:
+        """`choice` is the weights and the ids."""
+        call.update(self._options, weight_input=self._weight_input, backend=self.backend)
+        return fused_experts(x, *self.weights(layer), *choice, **call)
 
     def describe(self) -> str:
         reasons = "; ".join(f"{name}: {reason}" for name, reason in self.declined.items())

@@ -21,12 +21,15 @@ class Framework:
         except metadata.PackageNotFoundError:
             return "of an unknown version"
 
-    def warn_if_untested(self, logger: logging.Logger) -> None:
+    @property
+    def logger(self) -> logging.Logger:
+        """Only those under the framework's name reach its output."""
+        return logging.getLogger(f"{self.name.lower()}.moe_kernels")
+
+    def warn_if_untested(self) -> None:
         if (found := self.version()) != self.tested:
-            logger.warning(
-                "moe_kernels %s was tested with %s %s, but this is %s %s",
-                *(__version__, self.name, self.tested, self.name, found),
-            )
+            tested = f"moe_kernels {__version__} was tested with {self.name} {self.tested}"
+            self.logger.warning("%s, but this is %s %s", tested, self.name, found)
 
     def missing(self, hook: object) -> RuntimeError:
         return RuntimeError(
@@ -40,6 +43,9 @@ class Framework:
             yield
         except (ImportError, AttributeError) as error:
             raise self.missing(error) from error
+
+
+VLLM, SGLANG = Framework("vLLM", tested="0.35.0"), Framework("SGLang", tested="1.0.1")
 
 
 def require(owner: object, *names: str) -> None:

@@ -6,14 +6,14 @@ looked up on every call, and a repacked projection takes their place instead of 
 """
 
 import dataclasses
-from dataclasses import dataclass
+import math
+from typing import Any
 
 import torch
 from torch import nn
 
-from ...formats import as_checkpoint
-from ...formats.stored import CHECKPOINT
-from ...weights import ExpertWeights
+from ...formats.base import CHECKPOINT
+from ...spec.weights import ExpertWeights, as_checkpoint
 
 # Static activation scales are not read: each token's own scale is at least as exact.
 _SUFFIXES = {
@@ -25,23 +25,15 @@ _SUFFIXES = {
 _DIVIDING_SUFFIX = "weight_global_scale"
 
 
-@dataclass(frozen=True)
-class Encoding:
-    """What a projection's tensors do not say about themselves."""
-
-    format: str  # dense, fp8, nvfp4 or mxfp4
-    block: tuple[int, int] | None = None
-    interleaved: bool = False
-
-
 def _view(storage: torch.UntypedStorage, start: int, shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
     flat = torch.empty(0, dtype=dtype, device=storage.device)
     return flat.set_(storage, start // dtype.itemsize, (shape.numel(),), (1,)).view(shape)
 
 
-class Projection:
-    def __init__(self, layer: nn.Module, prefix: str, encoding: Encoding) -> None:
-        self._prefix, self._encoding = prefix, encoding
+class Parameters:
+    def __init__(self, layer: nn.Module, prefix: str, **facts: Any) -> None:
+        """`facts` are what the tensors do not say: the `format`, and any `block` or `interleaved`."""
+        self._prefix, self._facts = prefix, facts
         self._loaded: dict[str, str] = {}  # the parameter that the loader fills, for each field
         for field, suffixes in _SUFFIXES.items():
             names = (f"{prefix}_{suffix}" for suffix in suffixes)
@@ -64,9 +56,7 @@ class Projection:
         tensors = {field: getattr(layer, name).data for field, name in self._loaded.items()}
         if self._loaded.get("global_scale", "").endswith(_DIVIDING_SUFFIX):
             tensors["global_scale"] = 1 / tensors["global_scale"]
-        options = {} if self._encoding.block is None else {"block": self._encoding.block}
-        build = getattr(ExpertWeights, self._encoding.format)
-        return build(**tensors, **options, interleaved=self._encoding.interleaved)
+        return ExpertWeights._checked(**tensors, **self._facts)
 
     def store(self, layer: nn.Module, weights: ExpertWeights) -> None:
         """Storing again keeps every address, so captured graphs stay valid."""
@@ -87,9 +77,9 @@ class Projection:
         It points into the same memory, at the place where the checkpoint's codes would end. A reload
         can then view both parameters in their loaded shapes without allocating.
         """
-        experts, n, k = weights.shape
+        codes = math.prod(weights.shape) // weights.spec().traits.packing
         data, scale = (getattr(layer, self._loaded[field]) for field in ("data", "scale"))
-        scale.data = _view(data.untyped_storage(), experts * n * k // 2, torch.Size([0]), scale.dtype)
+        scale.data = _view(data.untyped_storage(), codes, torch.Size([0]), scale.dtype)
 
     def fetch(self, layer: nn.Module) -> ExpertWeights:
         """What `store` was given, wherever the framework has it now."""

@@ -3,12 +3,9 @@
 import logging
 from collections import Counter
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import Any
 
 from moe_kernels_plugins import switch
-
-if TYPE_CHECKING:
-    from .experts import ServedExperts
 
 
 class Unserved(RuntimeError):
@@ -26,8 +23,8 @@ def leave(what: str, reason: str) -> str:
     return reason
 
 
-def summary(framework: str, layers: Sequence["ServedExperts | str"]) -> str:
-    """One line for a model. A string is the reason why a layer stays with the framework."""
+def summary(framework: str, layers: Sequence[Any]) -> str:
+    """One line for a model. A layer is its `ServedExperts`, or the reason why it stays with the framework."""
     ours = Counter(layer.describe() for layer in layers if not isinstance(layer, str))
     theirs = Counter(f"left to {framework} ({layer})" for layer in layers if isinstance(layer, str))
     groups = ", ".join(f"{count} {fate}" for fate, count in (*ours.items(), *theirs.items()))
@@ -35,6 +32,6 @@ def summary(framework: str, layers: Sequence["ServedExperts | str"]) -> str:
     return " ".join(line.split())
 
 
-def report(logger: logging.Logger, framework: str, layers: Sequence["ServedExperts | str"]) -> None:
+def report(logger: logging.Logger, framework: str, layers: Sequence[Any]) -> None:
     best = all(not isinstance(layer, str) and layer.backend == "cutlass" for layer in layers)
     logger.log(logging.INFO if best else logging.WARNING, "%s", summary(framework, layers))

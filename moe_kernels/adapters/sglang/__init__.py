@@ -1,21 +1,16 @@
 """Runs SGLang's MoE layers on our kernels. `--moe-runner-backend moe_kernels` has workers call `install`."""
 
-import logging
-
 from torch import nn
 
-from ..serving.hooks import Framework
+from ..serving.hooks import SGLANG
 from ..serving.policy import summary
 
 __all__ = ["explain"]
 
-SGLANG = Framework("SGLang", tested="1.0.1")
-logger = logging.getLogger("sglang.moe_kernels")
-
 
 def install() -> None:
     """Follows the publication of the server's arguments."""
-    SGLANG.warn_if_untested(logger)
+    SGLANG.warn_if_untested()
     with SGLANG.attaching():
         from . import hooks
 

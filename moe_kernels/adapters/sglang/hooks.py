@@ -21,10 +21,10 @@ from torch import nn
 from moe_kernels_plugins import SGLANG_BACKEND
 
 from ..serving.experts import ServedExperts
-from ..serving.hooks import require, take_over
+from ..serving.hooks import SGLANG, require, take_over
 from ..serving.policy import Unserved, leave, report
-from . import SGLANG, logger, translate
-from .method import OVERRIDES, Core, Method
+from . import translate
+from .method import LOADING, OVERRIDES, Core, Method
 
 _REASON = "_moe_kernels_unserved"
 
@@ -50,7 +50,7 @@ def step_aside_if_needed() -> None:
         translate.check_server()
     except Unserved as reason:
         leave("this server", str(reason))
-        logger.warning("moe_kernels serves no MoE layers: all are left to SGLang (%s)", reason)
+        SGLANG.logger.warning("moe_kernels serves no MoE layers: all are left to SGLang (%s)", reason)
         if get_exec().moe.moe_runner_backend == SGLANG_BACKEND:
             get_context().override(
                 SGLANG_BACKEND, moe_runner_backend="auto", _moe_runner_backend_explicitly_set=False
@@ -113,7 +113,7 @@ def _build_layer(build: Callable[..., None], layer: FusedMoE, *args: Any, **kwar
             build(layer, *args, **kwargs)
         setattr(layer, _REASON, reason)
         # These ask for the runner's name again, long after the layer was built.
-        for name in ("process_weights_after_loading", "restore_weights_before_loading", "apply"):
+        for name in (*LOADING, "apply"):
             stock = getattr(layer.quant_method, name)
             setattr(layer.quant_method, name, _as_if_chosen(MoeRunnerBackend.AUTO)(stock))
 
@@ -130,7 +130,7 @@ def _build_model(build: Callable[..., nn.Module], *args: Any, **kwargs: Any) -> 
                 methods.append(layer.quant_method)
                 if translate.scales_by_itself(block):
                     layer.quant_method.routed_scale = 1.0
-    announce = functools.partial(report, logger, SGLANG.name, census(model))
+    announce = functools.partial(report, SGLANG.logger, SGLANG.name, census(model))
     if methods:
         methods[-1].when_prepared = announce  # the back ends are known only then
     else:

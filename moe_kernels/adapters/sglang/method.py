@@ -18,13 +18,8 @@ from moe_kernels_plugins import SGLANG_BACKEND
 from ..serving.experts import ServedExperts
 from . import translate
 
-OVERRIDES = (
-    "create_moe_runner",
-    "get_moe_runner_backend",
-    "process_weights_after_loading",
-    "restore_weights_before_loading",
-    "apply",
-)
+LOADING = ("process_weights_after_loading", "restore_weights_before_loading")
+OVERRIDES = ("create_moe_runner", "get_moe_runner_backend", *LOADING, "apply")
 _BACKEND = RegisteredMoeRunnerBackend(SGLANG_BACKEND)
 
 
@@ -38,8 +33,7 @@ class Method(FusedMoEMethodBase):
         self.runner = MoeRunner(_BACKEND, config)
         self.routed_scale = 1.0 if config.routed_scaling_factor is None else config.routed_scaling_factor
         self.served = ServedExperts(
-            layer,
-            *translate.encodings(layer),
+            *translate.parameters(layer),
             name=layer.layer_name or f"MoE layer {layer.layer_id}",
             dtype=config.params_dtype,
             activation=translate.activation(config),

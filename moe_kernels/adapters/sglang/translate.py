@@ -9,10 +9,10 @@ from torch import nn
 
 from moe_kernels_plugins import SGLANG_BACKEND
 
-from ...activation import Activation
 from ...formats import nvfp4
+from ...spec.activation import Activation
 from ..serving.experts import check_limits
-from ..serving.parameters import Encoding
+from ..serving.parameters import Parameters
 from ..serving.policy import Unserved
 
 # Exact names of methods and compressed-tensors schemes: a subclass may mean something else.
@@ -74,23 +74,20 @@ def weight_format(layer: FusedMoE, method: FusedMoEMethodBase) -> str:
     return _FORMATS[name]
 
 
-def encodings(layer: FusedMoE) -> tuple[Encoding, Encoding]:
+def parameters(layer: FusedMoE) -> tuple[Parameters, Parameters]:
     """Valid once the method has created its weights. Tensor parallelism may refine each grid of scales."""
     config, format = layer.moe_runner_config, weight_format(layer, layer.quant_method)
     owner = layer.scheme or layer.quant_method
     up = getattr(owner, "weight_block_size", None)
     down = getattr(owner, "w2_weight_block_size", None) or up
     interleaved = config.gate_up_interleaved and config.gemm1_alpha is not None
-    return Encoding(format, up and tuple(up), interleaved), Encoding(format, down and tuple(down))
+    w13 = Parameters(layer, "w13", format=format, block=up and tuple(up), interleaved=interleaved)
+    return w13, Parameters(layer, "w2", format=format, block=down and tuple(down))
 
 
 def activation(config: MoeRunnerConfig) -> Activation:
-    name, gated, alpha, clamp = (
-        config.activation,
-        config.is_gated,
-        config.gemm1_alpha,
-        config.gemm1_clamp_limit,
-    )
+    name, gated = config.activation, config.is_gated
+    alpha, clamp = config.gemm1_alpha, config.gemm1_clamp_limit
     if (name, gated) == ("silu", True):
         if alpha is not None and clamp and config.gemm1_beta in (None, 1):
             return Activation("swiglu_oai", alpha=alpha, limit=clamp)

@@ -12,20 +12,21 @@ import torch
 from torch import nn
 from transformers.integrations.moe import _default_apply_gate
 
-from ... import formats
-from ...activation import Activation
 from ...checkpoint import CheckpointError
 from ...checkpoint.pretrained import Checkpoint
-from ...checks import check_choice
-from ...dispatch import resolve
+from ...common.checks import check_choice
+from ...formats import VARIANTS
 from ...layer import FusedMoE
-from ...routing import Routing
-from ...weights import QUANTIZED_FORMATS, ExpertWeights
+from ...runtime.dispatch import resolve
+from ...spec.activation import Activation
+from ...spec.routing import Routing
+from ...spec.weights import ExpertWeights, decode
 from .gating import activation_of
 from .in_place import weights_of
 from .modules import Experts, Llama4Moe, find_experts, is_class, top_k_of, uses_interface
 
 _logger = logging.getLogger(__name__)
+_EXPANDED = [name for name, format in VARIANTS.items() if format.packing > 1]  # by Transformers' loaders
 Pair = tuple[ExpertWeights, ExpertWeights]
 
 
@@ -46,7 +47,7 @@ def _packed_checkpoint(model: Any) -> Checkpoint | None:
     config = getattr(model, "config", None)
     with contextlib.suppress(CheckpointError):
         source = Checkpoint(getattr(config, "name_or_path", ""), getattr(config, "_commit_hash", None))
-        return source if source.model.format in ("nvfp4", "mxfp4") else None
+        return source if source.model.format in _EXPANDED else None
     return None
 
 
@@ -68,7 +69,7 @@ def _same_values(packed: ExpertWeights, loaded: ExpertWeights) -> bool:
     # Loaders decode in bf16. Zeros must match exactly, and those show even a slight change.
     return any(
         all(
-            torch.allclose(formats.decode(reading, expert), matrix.float(), rtol=2**-6, atol=1e-7)
+            torch.allclose(decode(reading, expert), matrix.float(), rtol=2**-6, atol=1e-7)
             for expert, matrix in enumerate(loaded.data)
         )
         for reading in readings
@@ -90,7 +91,7 @@ def _read(name: str, parent: nn.Module, experts: Any, source: Checkpoint | None)
     if (activation := activation_of(experts)) is None:
         raise _Unserved("the kernels do not know its gate")
     w13, w2 = (weights.map(torch.Tensor.detach) for weights in weights_of(experts))
-    if source is not None and w13.format == w2.format == "dense":
+    if source is not None and w13._token_dtype and w2._token_dtype:
         packed = _packed(source, name, w2.device, w2.data.dtype)
         if all(map(_same_values, packed, (w13, w2))):
             return packed, activation
@@ -102,7 +103,7 @@ def _in_format(weights: ExpertWeights, format: str | None) -> ExpertWeights:
     if format in (None, weights.format, f"{weights.format}-{weights.granularity}"):
         return weights.map(torch.Tensor.contiguous)
     assert format is not None
-    values = weights.data if weights.format == "dense" else weights.dequantize()
+    values = weights.data if weights._token_dtype else weights.dequantize()
     try:
         return ExpertWeights.quantize(values, format, weights.bias, interleaved=weights.interleaved)
     except ValueError as error:
@@ -131,7 +132,7 @@ def convert(
     that Transformers expanded from a 4-bit checkpoint return to its packed form. A layer that cannot be
     converted stays as it is, with a warning. The other options are those of `FusedMoE`.
     """
-    check_choice("format", format, (None, *QUANTIZED_FORMATS))
+    check_choice("format", format, (None, *VARIANTS))
     options: dict[str, Any] = {
         "activation_precision": activation_precision,
         "batch_invariant": batch_invariant,

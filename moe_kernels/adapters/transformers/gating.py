@@ -8,8 +8,8 @@ import torch
 from torch import nn
 from transformers import activations
 
-from ...activation import Activation
 from ...reference.activation import activate
+from ...spec.activation import Activation
 
 # Functions, and classes whose instances all compute the same.
 _NAMES: dict[Any, str] = {

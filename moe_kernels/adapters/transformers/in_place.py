@@ -9,7 +9,7 @@ import torch
 
 from ...functional import fused_experts
 from ...gemm import grouped_mm
-from ...weights import ExpertWeights
+from ...spec.weights import ExpertWeights
 from .gating import activation_of
 
 NAME = "moe_kernels"
@@ -25,9 +25,7 @@ def _fp8(experts: Any, name: str, data: torch.Tensor) -> ExpertWeights:
         block = data.shape[1] // 2, block[1]
     input_scale = None
     if experts.activation_scheme == "static":
-        input_scale = getattr(
-            experts, "down_proj_activation_scale" if name == "down_proj" else "gate_up_proj_activation_scale"
-        )
+        input_scale = getattr(experts, f"{name if name == 'down_proj' else 'gate_up_proj'}_activation_scale")
     return ExpertWeights.fp8(data, scale, block=block and tuple(block), input_scale=input_scale)
 
 
@@ -47,15 +45,9 @@ def weights_of(experts: Any) -> tuple[ExpertWeights, ExpertWeights]:
     return w13, _projection(experts, "down_proj", False)
 
 
-def _unfused(
-    experts: Any,
-    x: torch.Tensor,
-    w13: ExpertWeights,
-    w2: ExpertWeights,
-    weights: torch.Tensor,
-    ids: torch.Tensor,
-) -> torch.Tensor:
+def _unfused(experts: Any, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
     """The module's own gate between two grouped GEMMs. Another rank's slots sort last, and give zeros."""
+    w13, w2 = weights_of(experts)
     sorted_ids, order = ids.flatten().sort(stable=True)
     ends = torch.searchsorted(sorted_ids, torch.arange(1, w2.shape[0] + 1, device=x.device), out_int32=True)
     rows = grouped_mm(x[order // ids.shape[1]], w13, ends)
@@ -68,12 +60,12 @@ def experts_forward(
     experts: Any, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
 ) -> torch.Tensor:
     (w13, w2), activation, x = weights_of(experts), activation_of(experts), hidden_states
-    if w13.format == "dense" and x.dtype != w13.data.dtype:
+    if w13._token_dtype not in (None, x.dtype):
         x = x.to(w13.data.dtype)
     if torch.is_grad_enabled() and not x.requires_grad and (w13.data.requires_grad or w2.data.requires_grad):
         x = x.detach().requires_grad_()  # so that training the experts alone raises too
     if activation is None:
-        y = _unfused(experts, x, w13, w2, top_k_weights, top_k_index)
+        y = _unfused(experts, x, top_k_weights, top_k_index)
     else:
         y = fused_experts(x, w13, w2, top_k_weights, top_k_index, activation=activation)
     return y if y.dtype == hidden_states.dtype else y.to(hidden_states.dtype)

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...dispatch import resolve
-from ...runner import Options, runner_for
+from ...runtime.dispatch import resolve
+from ...runtime.runner import layer_runner
+from ...spec.problems import Options
 from .gating import activation_of
 from .in_place import NAME, weights_of
 from .modules import Experts, find_experts, top_k_of, uses_interface
@@ -16,9 +17,8 @@ def _in_place(parent: nn.Module, experts: Any, dtype: torch.dtype, tokens: int) 
     if (activation := activation_of(experts)) is None:
         return "two grouped GEMMs around the model's own gate, which the kernels do not know"
     w13, w2 = weights_of(experts)
-    dtype = w13.data.dtype if w13.format == "dense" else dtype
     options = Options(activation, False, None, False, resolve("auto"))
-    choice = runner_for(dtype, w13, w2, top_k_of(parent), None, 0, options).choice
+    choice = layer_runner(w13._token_dtype or dtype, w13, w2, top_k_of(parent), None, 0, options).choice
     declined = (f"\n{name} declined: {reason}" for name, reason in choice.declined.items())
     return f"{choice.backend}: {choice.served.describe(tokens)}{''.join(declined)}"
 

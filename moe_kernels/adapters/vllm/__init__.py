@@ -1,22 +1,18 @@
 """Runs vLLM's MoE layers on our kernels. `MOE_KERNELS=1` has vLLM call `install` in each process."""
 
 import functools
-import logging
 
 from torch import nn
 
-from ..serving.hooks import Framework
+from ..serving.hooks import VLLM
 from ..serving.policy import summary
 
 __all__ = ["explain"]
 
-VLLM = Framework("vLLM", tested="0.35.0")
-logger = logging.getLogger("vllm.moe_kernels")  # only loggers under "vllm" reach its output
-
 
 @functools.cache
 def install() -> None:
-    VLLM.warn_if_untested(logger)
+    VLLM.warn_if_untested()
     with VLLM.attaching():
         from . import hooks
 

@@ -13,9 +13,9 @@ from vllm.model_executor.layers.quantization.online.requantization import skip_c
 from vllm.model_executor.model_loader import utils as loading
 
 from ..serving.experts import ServedExperts
-from ..serving.hooks import require, take_over
+from ..serving.hooks import VLLM, require, take_over
 from ..serving.policy import Unserved, leave, report
-from . import VLLM, logger, translate
+from . import translate
 from .method import OVERRIDES, Method
 
 _REASON = "_moe_kernels_unserved"
@@ -46,7 +46,7 @@ def attach() -> None:
     @functools.wraps(stock_finalize)
     def finalize_model_weights(model: nn.Module, *args: Any, **kwargs: Any) -> None:
         stock_finalize(model, *args, **kwargs)
-        report(logger, VLLM.name, census(model))
+        report(VLLM.logger, VLLM.name, census(model))
 
     RoutedExperts._get_quant_method = get_quant_method
     loading.finalize_model_weights = finalize_model_weights

@@ -13,7 +13,7 @@ from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padding_mask
 from vllm.v1.worker.workspace import current_workspace_manager, is_workspace_manager_initialized
 
-from ...routing import Routing
+from ...spec.routing import Routing
 from ..serving.experts import ServedExperts
 from . import translate
 from .modular import MoeKernelsExperts
@@ -43,8 +43,7 @@ class Method(FusedMoEMethodBase):
         self.experts_cls = MoeKernelsExperts
         self._config = get_current_vllm_config()
         self.served = ServedExperts(
-            layer,
-            *translate.encodings(self),
+            *translate.parameters(layer, self),
             name=layer.layer_name,
             dtype=self.moe.in_dtype,
             activation=translate.activation(self.moe),
@@ -89,9 +88,8 @@ class Method(FusedMoEMethodBase):
         if is_workspace_manager_initialized():
             size = self.served.workspace_bytes(layer, tokens, routing.top_k)
             (workspace,) = current_workspace_manager().get_simultaneous(((size,), torch.uint8))
-        return self.served.moe(
-            layer, x, router_logits, routing, expert_map=layer.expert_map, workspace=workspace
-        )
+        call = {"expert_map": layer.expert_map, "workspace": workspace}
+        return self.served.moe(layer, x, router_logits, routing, **call)
 
     def apply(
         self,

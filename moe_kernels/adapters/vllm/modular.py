@@ -59,12 +59,5 @@ class MoeKernelsExperts(mk.FusedMoEExpertsModular):
         workspace2: torch.Tensor,
         **_: object,
     ) -> None:
-        self._served.experts(
-            self._layer,
-            hidden_states,
-            topk_weights,
-            topk_ids,
-            expert_map=expert_map,
-            out=output,
-            workspace=workspace2,
-        )
+        call = {"expert_map": expert_map, "out": output, "workspace": workspace2}
+        self._served.experts(self._layer, hidden_states, topk_weights, topk_ids, **call)

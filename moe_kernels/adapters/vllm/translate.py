@@ -10,11 +10,11 @@ from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.fused_moe.router.fused_moe_router import FusedMoERouter
 from vllm.platforms import current_platform
 
-from ...activation import Activation
 from ...formats import nvfp4
-from ...routing import Routing
+from ...spec.activation import Activation
+from ...spec.routing import Routing
 from ..serving.experts import check_limits
-from ..serving.parameters import Encoding
+from ..serving.parameters import Parameters
 from ..serving.policy import Unserved
 
 # Exact names, here and below: a subclass may mean something else by the same tensors.
@@ -31,15 +31,8 @@ _FORMATS = {
     "Mxfp4MoEMethod": "mxfp4",
     "CompressedTensorsW4A4Mxfp4MoEMethod": "mxfp4",
 }
-_PLAIN_ACTIVATIONS = (
-    "silu",
-    "gelu",
-    "gelu_tanh",
-    "silu_no_mul",
-    "gelu_no_mul",
-    "gelu_tanh_no_mul",
-    "relu2_no_mul",
-)
+_GATED = ("silu", "gelu", "gelu_tanh")
+_PLAIN_ACTIVATIONS = (*_GATED, *(f"{name}_no_mul" for name in (*_GATED, "relu2")))
 
 
 def check_layer(layer: RoutedExperts, config: VllmConfig) -> None:
@@ -91,11 +84,12 @@ def pad_to_whole_blocks(method: FusedMoEMethodBase) -> bool:
     return pad_tp_shard_to_weight_blocks(method.moe, block)
 
 
-def encodings(method: FusedMoEMethodBase) -> tuple[Encoding, Encoding]:
+def parameters(layer: RoutedExperts, method: FusedMoEMethodBase) -> tuple[Parameters, Parameters]:
     """Valid once the method has created its weights."""
     size = getattr(method, "scale_block_size", None) or getattr(method, "weight_block_size", None)
-    format, block = weight_format(method), None if size is None else (size[0], size[1])
-    return Encoding(format, block, method.moe.activation.value == "swigluoai"), Encoding(format, block)
+    facts = {"format": weight_format(method), "block": None if size is None else (size[0], size[1])}
+    interleaved = method.moe.activation.value == "swigluoai"
+    return Parameters(layer, "w13", **facts, interleaved=interleaved), Parameters(layer, "w2", **facts)
 
 
 def activation(moe: FusedMoEConfig) -> Activation:

@@ -1,4 +1,4 @@
-"""CUTLASS's stock grouped kernels: for lists of unequal problems, block-scaled operands, and Blackwell.
+"""The grouped kernels that CUTLASS ships: for lists of unequal problems, block-scaled operands and Blackwell.
 
 Tile configurations follow the kernels, and may change in any release.
 """

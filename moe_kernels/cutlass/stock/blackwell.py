@@ -4,20 +4,24 @@ from dataclasses import dataclass
 
 import torch
 
-from ...activation import IDENTITY
-from ...backend import Declined, LayerCall, LayerProblem, MatmulProblem
+from ...common.errors import Declined
 from ...formats import e2m1
+from ...formats.base import CHECKPOINT
 from ...formats.blocks import Converter, Groups, Matmul, Operand
 from ...formats.scales import E4M3_MAX, scale_for
-from ...formats.stored import CHECKPOINT, WeightSpec
-from ...plan import expert_plan
 from ...reference.activation import activate
-from ...reference.routing import local_ids, route
-from ...weights import ExpertWeights
-from . import blocks
+from ...reference.plan import expert_plan
+from ...reference.routing import choices
+from ...spec.activation import IDENTITY
+from ...spec.family import Family, Stacks
+from ...spec.problems import ConversionProblem, LayerProblem, MatmulProblem, ScaledProblem
+from ...spec.projection import Projection
+from ...spec.tokens import Chosen, Grouped, Scored
+from ...spec.weights import ExpertWeights
+from . import blocks, chip
 
 
-def _is_packed(weights: WeightSpec, strides: tuple[int, int, int]) -> bool:
+def _is_packed(weights: Projection, strides: tuple[int, int, int]) -> bool:
     first = int(weights.experts == 1)  # torch keeps any stride for a dimension of one
     return weights.layout == CHECKPOINT and weights.aligned and weights.strides[first:] == strides[first:]
 
@@ -34,25 +38,21 @@ class Fp4Layer:
     def describe(self, tokens: int) -> str:
         return "CUTLASS's block-scaled grouped GEMM, on nvfp4 activations"
 
-    def __call__(self, call: LayerCall) -> None:
-        problem, weights, ids = self.problem, call.weights, call.ids
-        if weights is None or ids is None:
-            assert problem.routing is not None and call.logits is not None
-            weights, ids = route(problem.routing, call.logits, call.score_bias)
-        ids = local_ids(ids, call.expert_map, problem.w2.experts).flatten()
+    def __call__(self, tokens: Scored | Chosen, stacks: Stacks, out: torch.Tensor, workspace: object) -> None:
+        problem, (w13, w2) = self.problem, stacks
+        weights, ids = choices(problem, tokens)
         plan = expert_plan(ids, problem.w2.experts, problem.w2.n, problem.w2.k)
         groups, order = Groups(plan.problem_sizes, plan.expert_offsets, plan.sf_offsets), plan.order.long()
-        experts, weights = ids[order], weights.float().reshape(-1, 1)[order]
+        experts, weights = ids[order], weights[order]
 
-        x = call.x[order // problem.top_k].float()
-        hidden = self._project(self.up, x * weights if problem.weight_input else x, call.w13, groups, experts)
-        hidden = activate(problem.activation, hidden, call.w13.interleaved)
-        y = self._project(self.down, hidden, call.w2, groups, experts)
+        x = tokens.x[order // problem.top_k].float()
+        hidden = self._project(self.up, x * weights if problem.weight_input else x, w13, groups, experts)
+        hidden = activate(problem.activation, hidden, w13.interleaved)
+        y = self._project(self.down, hidden, w2, groups, experts)
         y = torch.where(experts[:, None] >= 0, y if problem.weight_input else y * weights, 0)
-        total, *others = (
-            torch.empty_like(y).index_copy_(0, order, y).unflatten(0, (-1, problem.top_k)).unbind(1)
-        )
-        call.out.copy_(sum(others, total))
+        by_pair = torch.empty_like(y).index_copy_(0, order, y)
+        total, *others = by_pair.unflatten(0, (-1, problem.top_k)).unbind(1)
+        out.copy_(sum(others, total))
 
     def _project(
         self,
@@ -78,33 +78,39 @@ class Fp4Layer:
 
 
 def layer_kernel(problem: LayerProblem) -> Fp4Layer:
-    projections = problem.w13, problem.w2
-    if problem.precision != "fp4" or any(weights.format != "nvfp4" for weights in projections):
+    both = problem.w13, problem.w2
+    if problem.precision != "fp4" or any(w.traits.low_precision != "fp4" for w in both):
         raise Declined('on Blackwell it serves only nvfp4 weights with activation_precision="fp4"')
-    if not all(_is_packed(w, (w.n * w.k // 2, w.k // 2, 1)) for w in projections):
+    if not all(_is_packed(w, (w.n * w.k // 2, w.k // 2, 1)) for w in both):
         raise Declined("on Blackwell it reads only contiguous weights in the checkpoint layout")
-    up, down = (blocks.Matmul(problem.device, "nvfp4", torch.bfloat16, w.n, w.k) for w in projections)
-    return Fp4Layer(problem, blocks.Converter(problem.device), up, down)
+    products = (ScaledProblem(problem.device, w.traits, w.dtype, torch.bfloat16, w.n, w.k) for w in both)
+    up, down = map(blocks.Matmul, products)
+    return Fp4Layer(problem, blocks.Converter(ConversionProblem(problem.device)), up, down)
 
 
 @dataclass(frozen=True)
 class DenseMatmul:
     matmul: Matmul
 
-    def __call__(
-        self, a: torch.Tensor, weights: ExpertWeights, ends: torch.Tensor, out: torch.Tensor
-    ) -> None:
-        ends = ends.clamp(0, len(a)).cummax(0).values
+    def __call__(self, tokens: Grouped, weights: Stacks, out: torch.Tensor, workspace: None) -> None:
+        ends = tokens.ends.clamp(0, len(out)).cummax(0).values
         rows = ends.diff(prepend=ends.new_zeros(1))
         groups = Groups(rows[:, None].repeat(1, 3), ends - rows)  # of m, n and k, only m is read
-        self.matmul(Operand(a), Operand(weights.data), None, groups, out.zero_())
+        self.matmul(Operand(tokens.x), Operand(weights[0].data), None, groups, out.zero_())
 
 
 def matmul_kernel(problem: MatmulProblem) -> DenseMatmul:
     w = problem.weights
-    if w.format != "dense" or w.bias_dtype is not None or problem.activation != IDENTITY:
+    if w.traits.is_quantized or w.bias_dtype is not None or problem.activation != IDENTITY:
         raise Declined("on Blackwell it serves only 16-bit weights, with no bias or activation")
     k_major = _is_packed(w, (w.n * w.k, w.k, 1))
     if not k_major and not _is_packed(w, (w.n * w.k, 1, w.n)):
         raise Declined(f"it cannot read b with strides {w.strides} at this address; pass a contiguous copy")
-    return DenseMatmul(blocks.Matmul(problem.device, problem.dtype, problem.out_dtype, w.n, w.k, k_major))
+    product = ScaledProblem(problem.device, w.traits, problem.dtype, problem.out_dtype, w.n, w.k, k_major)
+    return DenseMatmul(blocks.Matmul(product))
+
+
+FAMILY = Family(
+    kernels={LayerProblem: layer_kernel, MatmulProblem: matmul_kernel},
+    wrong_chip=lambda device: None if chip.blackwell_arch(device) else "it needs a Blackwell GPU",
+)

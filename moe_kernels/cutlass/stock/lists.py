@@ -2,30 +2,20 @@
 
 import math
 import struct
-from collections.abc import Callable
 
 import torch
 
-from ...activation import Activation
-from ...backend import Declined
+from ...common.errors import Declined
+from ...jit import args
+from ...spec.activation import Activation
+from ...spec.lists import check_problems, result_dtype
+from ...spec.problems import ListProblem
 from . import chip, source, tiles
 from .reader import Reader
 from .tiles import TileConfig
 
-# In the order of `Kind` in csrc/stock/problem.hpp.
-ACTIVATIONS = (
-    "identity",
-    "relu",
-    "relu2",
-    "leaky_relu",
-    "hardswish",
-    "sigmoid",
-    "silu",
-    "gelu_tanh",
-    "gelu",
-    "tanh",
-)
-_EPILOGUE = struct.Struct("i2fi2f")
+_ACTIVATIONS = args.enum("Activation")
+_elementwise, _epilogue = args.packer("Elementwise"), args.packer("Epilogue")
 
 
 def choose(
@@ -60,40 +50,30 @@ def _results(
 
 
 class Launch:
-    """`check` raises for problems that do not fit together; it is called only if the reader objects."""
+    """The problems are checked only if the reader objects."""
 
-    def __init__(
-        self,
-        device: torch.device,
-        dtype: torch.dtype,
-        out_dtype: torch.dtype,
-        k_major: bool,
-        config: TileConfig | None,
-        check: Callable[[list[torch.Tensor], int], None],
-    ) -> None:
-        config, dtype = choose(device, dtype, config)
-        k_major = k_major or dtype.itemsize == 1
-        self._device, self._out_dtype, self._check = device, out_dtype, check
+    def __init__(self, problem: ListProblem) -> None:
+        device, out_dtype = self._device, self._out_dtype = problem.device, result_dtype(problem.dtype)
+        config, dtype = choose(device, problem.dtype, problem.config)
+        k_major = problem.k_major or dtype.itemsize == 1
         self._reader = Reader(dtype, out_dtype, k_major)
-        self._program = chip.program(
-            source.list_source(config, dtype, out_dtype, k_major), device, config.arch
-        )
+        text = source.list_source(config, dtype, out_dtype, k_major)
+        self._program = chip.program(text, device, config.arch)
 
     def __call__(
         self, tensors: list[torch.Tensor], count: int, alpha: float, beta: float, activation: Activation
     ) -> list[torch.Tensor]:
-        kind, slope = ACTIVATIONS.index(activation.name), activation.alpha or 0
-        epilogue = _EPILOGUE.pack(count, alpha, beta, kind, slope, activation.limit or math.inf)
+        slope, limit = activation.alpha or 0, activation.limit or math.inf
+        function = _elementwise(kind=_ACTIVATIONS[activation.name], slope=slope, limit=limit)
+        epilogue = _epilogue(alpha=alpha, beta=beta, activation=function)
         if (problems := self._reader.read(tensors, count)) is not None:
             return self._launch(epilogue, problems, count)
-        self._check(tensors, count)
+        check_problems(tensors, count)
         copies = self._reader.readable(tensors, count)
         problems = self._reader.read(copies, count)
         assert problems is not None
-        results, widths = (
-            self._launch(epilogue, problems, count),
-            [b.shape[1] for b in tensors[count : 2 * count]],
-        )
+        results = self._launch(epilogue, problems, count)
+        widths = [b.shape[1] for b in tensors[count : 2 * count]]
         return [
             d if d.shape[1] == n else d[:, :n].clone(memory_format=torch.contiguous_format)
             for d, n in zip(results, widths, strict=True)
@@ -104,5 +84,5 @@ class Launch:
         results = _results(sizes[0::6].tolist(), sizes[1::6].tolist(), self._out_dtype, self._device)
         targets = struct.pack(f"{count}Q", *map(torch.Tensor.data_ptr, results))
         unread_cs = targets if len(problems) == (24 + 2 * 8) * count else b""
-        self._program(epilogue + problems + unread_cs + targets, count)
+        self._program("ListArgs", count, problems + unread_cs + targets, count=count, epilogue=epilogue)
         return results

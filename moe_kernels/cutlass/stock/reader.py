@@ -7,15 +7,13 @@ from collections.abc import Callable
 
 import torch
 
-from ...backend import Declined
-from .. import build
+from ...common.errors import Declined
+from ...jit import args, build
 from . import source
 
-MAX_SIDE = 2**31 - 1024
+MAX_SIDE = args.constant("kMaxSide")
 _DLPACK_CODES = {torch.float16: 2, torch.bfloat16: 4, torch.float8_e4m3fn: 10}
-_EXCHANGE_API = struct.Struct(
-    "2I5P"
-)  # a version, the previous table, and functions, of which we want the fourth
+_EXCHANGE_API = struct.Struct("2I5P")  # a version, the previous table, and functions: we want the fourth
 
 
 def _view_function() -> int:
@@ -59,16 +57,14 @@ class Reader:
 
     def __init__(self, dtype: torch.dtype, c_dtype: torch.dtype, k_major: bool) -> None:
         self._dtype, self._c_dtype, self._k_major = dtype, c_dtype, k_major
-        codes = (_DLPACK_CODES[type] | 8 * type.itemsize << 8 | 1 << 16 for type in (dtype, c_dtype))
+        code, c_code = (_DLPACK_CODES[type] | 8 * type.itemsize << 8 | 1 << 16 for type in (dtype, c_dtype))
         item = ctypes.cast(ctypes.pythonapi.PyList_GetItem, ctypes.c_void_p).value
-        self._header, self._read = (
-            struct.pack("5Q", _view_function(), item, k_major, *codes),
-            _read_function(),
-        )
+        fixed = {"view": _view_function(), "item": item, "k_major": k_major, "dtype": code, "c_dtype": c_code}
+        self._pack, self._read = functools.partial(args.packer("ReadArgs"), **fixed), _read_function()
 
     def read(self, tensors: list[torch.Tensor], count: int) -> bytes | None:
         """Each problem's m, n, k, lda, ldb and ldc, then each tensor's address; or None if any is amiss."""
-        arguments = self._header + struct.pack("3Q", id(tensors), count, len(tensors) // count)
+        arguments = self._pack(list=id(tensors), count=count, operands=len(tensors) // count)
         out = ctypes.create_string_buffer(24 * count + 8 * len(tensors))
         try:
             return out.raw if self._read(arguments, out) else None

@@ -1,0 +1,128 @@
+// Element types and the few primitives that every kernel uses.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_fp8.h>
+#include <cutlass/numeric_types.h>
+
+#include <cfloat>
+#include <cute/arch/copy_sm75.hpp>
+#include <cute/arch/copy_sm90_desc.hpp>
+#include <cute/arch/mma_sm80.hpp>
+#include <type_traits>
+
+#include "launch.cuh"
+
+#define MOE_DEVICE __device__ __forceinline__
+
+namespace moe {
+
+using bf16 = cutlass::bfloat16_t;
+using fp16 = cutlass::half_t;
+using e4m3 = cutlass::float_e4m3_t;
+
+constexpr uint32_t kAllLanes = 0xffffffff;
+constexpr uint64_t kEvictNormal = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
+constexpr uint64_t kEvictFirst = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_FIRST);
+
+__host__ __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+__host__ __device__ constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
+
+MOE_DEVICE int lane_id() { return threadIdx.x % 32; }
+// The shuffle tells the compiler that the value is uniform.
+MOE_DEVICE int warp_id() { return __shfl_sync(kAllLanes, threadIdx.x / 32, 0); }
+
+// Every kernel may start before its predecessor in the stream ends. Until it has waited, it writes
+// nothing, and reads only what was final before the predecessor released it, from L2 (`__ldcg`). The
+// tiled down GEMM alone may wait for counts instead. Before sm_90, kernels simply run in turn.
+MOE_DEVICE void wait_for_predecessor() {
+  if constexpr (kHasDependentLaunch) asm volatile("griddepcontrol.wait;" ::: "memory");
+}
+MOE_DEVICE void release_successor() {
+  if constexpr (kHasDependentLaunch) asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+}
+
+// Acquires what those who added to the counter had written.
+MOE_DEVICE void wait_for_count(const int* counter, int wanted) {
+  for (int count;; __nanosleep(100)) {
+    asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
+    if (count == wanted) return;
+  }
+}
+
+template <class To, class From>
+MOE_DEVICE To bit_cast(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof(To));
+  return to;
+}
+
+MOE_DEVICE uint32_t word(const uint4& v, int i) { return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w; }
+
+// Two 16-bit elements in one register, the first in its low half.
+template <class Element>
+MOE_DEVICE uint32_t pack(float first, float second) {
+  if constexpr (std::is_same_v<Element, bf16>)
+    return bit_cast<uint32_t>(__floats2bfloat162_rn(first, second));
+  return bit_cast<uint32_t>(__floats2half2_rn(first, second));
+}
+
+template <class Element>
+MOE_DEVICE float2 unpack(uint32_t pair) {
+  if constexpr (std::is_same_v<Element, bf16>)
+    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
+  return __half22float2(bit_cast<__half2>(pair));
+}
+
+template <class Element>
+using Pair = std::conditional_t<std::is_same_v<Element, bf16>, __nv_bfloat162, __half2>;
+
+// Sum 2h + b of lane 4g + t is weight row g + 8h, token 2t + b.
+template <class Element>
+MOE_DEVICE void mma_16x8x16(const uint4& weights, uint32_t tokens_low, uint32_t tokens_high, float* d) {
+  using Atom = std::conditional_t<std::is_same_v<Element, bf16>, cute::SM80_16x8x16_F32BF16BF16F32_TN,
+                                  cute::SM80_16x8x16_F32F16F16F32_TN>;
+  Atom::fma(d[0], d[1], d[2], d[3], weights.x, weights.y, weights.z, weights.w, tokens_low, tokens_high, d[0],
+            d[1], d[2], d[3]);
+}
+
+// Four 8x8 matrices of 16-bit elements; lane 8m + r names row r of matrix m.
+MOE_DEVICE uint4 load_matrices(const uint8_t* row) {
+  uint4 v;
+  cute::SM75_U32x4_LDSM_N::copy(*reinterpret_cast<const cute::uint128_t*>(row), v.x, v.y, v.z, v.w);
+  return v;
+}
+
+// Weights are read once: they bypass L1, and are the first to leave L2.
+MOE_DEVICE uint4 load_streaming(const uint8_t* address) {
+  uint4 v;
+  asm volatile("ld.global.nc.L1::no_allocate.L2::cache_hint.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(address), "l"(kEvictFirst));
+  return v;
+}
+
+// Inclusive scan over the first kLanes lanes of a warp.
+template <int kLanes = 32, class Op>
+MOE_DEVICE int warp_scan(int value, Op op) {
+#pragma unroll
+  for (int distance = 1; distance < kLanes; distance *= 2) {
+    const int below = __shfl_up_sync(kAllLanes, value, distance);
+    if (lane_id() >= distance) value = op(value, below);
+  }
+  return value;
+}
+
+template <int kLanes = 32>
+MOE_DEVICE int warp_prefix_sum(int value) {
+  return warp_scan<kLanes>(value, [](int a, int b) { return a + b; });
+}
+
+template <int kLanes = 32>
+MOE_DEVICE int warp_prefix_max(int value) {
+  return warp_scan<kLanes>(value, [](int a, int b) { return max(a, b); });
+}
+
+}  // namespace moe

@@ -1,0 +1,87 @@
+// Host helpers. Failures throw; `guarded` turns them into the message that a C entry point returns.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <stdexcept>
+#include <string>
+
+#include "args.hpp"
+
+#define MOE_EXPORT extern "C" __attribute__((visibility("default")))
+#ifndef MOE_ARCH  // the chip whose features are used; a build may name an earlier one than it is for
+#define MOE_ARCH __CUDA_ARCH_LIST__
+#endif
+
+namespace moe {
+
+constexpr bool kHasClusters = MOE_ARCH >= 900, kHasDependentLaunch = MOE_ARCH >= 900;
+
+struct Grid {
+  int64_t ctas;
+  int threads;
+  size_t shared_bytes = 0;
+  unsigned cluster = 1;  // CTAs in each
+};
+
+inline void check(cudaError_t status) {
+  if (status != cudaSuccess) throw std::runtime_error(cudaGetErrorString(status));
+}
+
+template <class Body, class... Arguments>
+const char* guarded(Body body, const Arguments&... arguments) {
+  static thread_local std::string message;
+  try {
+    body(arguments...);
+    return nullptr;
+  } catch (const std::exception& error) {
+    return (message = error.what()).c_str();
+  }
+}
+
+// Also loads the kernel on the current device, so that its first launch can be captured.
+template <class Kernel>
+void allow_shared_memory(Kernel kernel, int bytes) {
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
+}
+
+// The kernel may start early: see wait_for_predecessor.
+template <class... Parameters, class... Arguments>
+void launch(void (*kernel)(Parameters...), const Grid& grid, const Device& device,
+            const Arguments&... arguments) {
+  cudaLaunchAttribute attributes[] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
+                                      {cudaLaunchAttributeClusterDimension}};
+  attributes[0].val.programmaticStreamSerializationAllowed = kHasDependentLaunch;
+  attributes[1].val.clusterDim = {grid.cluster, 1, 1};
+  const cudaLaunchConfig_t config = {dim3(grid.ctas), dim3(grid.threads), grid.shared_bytes,
+                                     device.stream,   attributes,         grid.cluster > 1 ? 2u : 1u};
+  check(cudaLaunchKernelEx(&config, kernel, arguments...));
+}
+
+// Hands out aligned parts of a buffer.
+struct Scratch {
+  uintptr_t next;
+  int64_t bytes;
+
+  template <class T>
+  T* take(size_t count) {
+    const int64_t size = count * sizeof(T), step = -next % 256 + size;
+    if ((bytes -= step) < 0) throw std::runtime_error("the workspace is too small");
+    return reinterpret_cast<T*>((next += step) - size);
+  }
+};
+
+// Kernels that do one job in different configurations; Python picks one by its index.
+template <class... Kernels>
+struct Variants {
+  static void load() { (Kernels::load(), ...); }
+
+  template <class... Arguments>
+  static void run(int64_t index, const Arguments&... arguments) {
+    int64_t i = 0;
+    if (!(... || (i++ == index && (Kernels::run(arguments...), true))))
+      throw std::runtime_error("no such kernel variant");
+  }
+};
+
+}  // namespace moe

@@ -1,0 +1,20 @@
+// Read by Python too: see common/args.hpp.
+#pragma once
+
+#include "common/args.hpp"
+
+namespace moe {
+
+constexpr int kMaxGroups = 32;  // of experts: a lane ranks each
+
+struct RoutingArgs {
+  const void* logits;  // [tokens, kLogits], or null if ids and weights are given
+  const float* score_bias;
+  const void *ids, *weights;  // [tokens, kTopK]
+  Dtype dtype;                // of logits or weights
+  int64_t id_bytes;
+  const int* expert_map;  // from global to local ids, or null
+  int64_t map_size;
+};
+
+}  // namespace moe

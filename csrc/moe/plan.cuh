@@ -1,0 +1,235 @@
+// Sorts the (token, slot) pairs by expert, with no need for cleared memory.
+//
+// `route_kernel` gives each CTA a slice of the tokens, to route and to count by expert. `Placer` turns the
+// counts into a row for each pair: in the same launch if the slices are one cluster, else in `place_kernel`.
+// The order of an expert's rows varies from run to run, but no result depends on it.
+#pragma once
+
+#include <cute/arch/cluster_sm90.hpp>
+
+#include "quantize.cuh"
+#include "routing.cuh"
+
+namespace moe {
+
+constexpr int kRouteThreads = 512, kPlaceThreads = 1024, kMaxSlices = 128;
+constexpr int kClusterSlices = kHasClusters ? 8 : 1;
+constexpr int kQuantizeThreads = 128;  // for each token
+
+struct Plan {
+  int tokens, slices, slice_tokens;
+  bool one_cluster;
+  uint16_t* counts;   // [slices, experts]
+  int2* ranked;       // [pairs]: expert, and rank among the slice's pairs of that expert
+  float* weight;      // [pairs]
+  int* row_of_pair;   // [pairs], -1 if it adds nothing
+  int* token_of_row;  // [pairs]
+  float* row_weight;  // [pairs], if the weights multiply the input
+  int* ends;          // [experts]: where each expert's rows end
+  int* progress;      // the GEMMs' counters, to be cleared
+  int progress_words;
+  uint8_t* quantized;  // [tokens, hidden]: the tokens in fp8
+  float* token_scale;  // [tokens]
+};
+
+// One scale for the whole token: e4m3 has the range for it, and up's mainloop is spared scaling columns.
+template <class Element, int kHidden>
+MOE_DEVICE void quantize_tokens(const Plan& plan, const Element* x, const float* static_scale, int block) {
+  constexpr int kTeams = kRouteThreads / kQuantizeThreads, kWarps = kQuantizeThreads / 32;
+  __shared__ float largest_of_warp[kTeams][kWarps];
+  const int team = threadIdx.x / kQuantizeThreads, member = threadIdx.x % kQuantizeThreads;
+  const int64_t token = block * kTeams + team;
+  if (token >= plan.tokens) return;
+
+  const uint4* source = reinterpret_cast<const uint4*>(x + token * kHidden);
+  uint4 values[ceil_div(kHidden / 8, kQuantizeThreads)];
+  float largest = 0.0f;
+#pragma unroll
+  for (int i = 0; i < sizeof(values) / 16; ++i) {
+    values[i] = __ldcg(source + min(i * kQuantizeThreads + member, kHidden / 8 - 1));
+    largest = fmaxf(largest, largest_magnitude<Element>(values[i]));
+  }
+  largest_of_warp[team][member / 32] =
+      __uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(largest)));
+  asm volatile("bar.sync %0, %1;" ::"r"(1 + team), "n"(kQuantizeThreads) : "memory");
+#pragma unroll
+  for (float other : largest_of_warp[team]) largest = fmaxf(largest, other);
+
+  const float scale = fp8_scale(largest, static_scale), inverse = __frcp_rn(scale);
+  uint2* target = reinterpret_cast<uint2*>(plan.quantized + token * kHidden);
+#pragma unroll
+  for (int i = 0; i < sizeof(values) / 16; ++i)
+    if (i * kQuantizeThreads + member < kHidden / 8)
+      target[i * kQuantizeThreads + member] = to_fp8<Element>(values[i], inverse);
+  if (member == 0) plan.token_scale[token] = scale;
+}
+
+// Gives the pairs of this CTA's slice their rows.
+template <class Router, int kThreads>
+struct Placer {
+  static constexpr int kExperts = Router::kExperts, kPerLane = ceil_div(kExperts, 32);
+  int total[32 * kPerLane], start[32 * kPerLane];  // start: the first row of this slice's pairs
+
+  // A barrier must follow.
+  MOE_DEVICE void clear() {
+    for (int expert = threadIdx.x; expert < 32 * kPerLane; expert += kThreads)
+      total[expert] = start[expert] = 0;
+  }
+
+  // `count_of(slice, expert)`
+  template <class CountOf>
+  MOE_DEVICE void run(const Plan& plan, CountOf count_of) {
+    struct Pair {
+      int2 ranked;
+      float weight;
+    };
+    const int end = min((blockIdx.x + 1) * plan.slice_tokens, plan.tokens) * Router::kTopK;
+    const auto load = [&](int pair) -> Pair {
+      if (pair >= end) return {};
+      return {__ldcg(plan.ranked + pair), Router::kWeightInput ? __ldcg(plan.weight + pair) : 1.0f};
+    };
+    int pair = blockIdx.x * plan.slice_tokens * Router::kTopK + threadIdx.x;
+    Pair mine = load(pair);
+
+    constexpr int kTeams = kExperts < kThreads ? kThreads / kExperts : 1;  // each sums some slices
+    for (int job = threadIdx.x; job < kTeams * kExperts; job += kThreads) {
+      const int expert = job % kExperts;
+      int all = 0, earlier = 0;
+#pragma unroll 8
+      for (int slice = job / kExperts; slice < plan.slices; slice += kTeams) {
+        const int count = count_of(slice, expert);
+        all += count, earlier += slice < blockIdx.x ? count : 0;
+      }
+      if (all) atomicAdd(&total[expert], all), atomicAdd(&start[expert], earlier);
+    }
+    __syncthreads();
+
+    if (warp_id() == 0) {
+      lay_out_experts(plan);
+    } else if (blockIdx.x == 0) {
+      for (int i = threadIdx.x - 32; i < plan.progress_words; i += kThreads - 32) plan.progress[i] = 0;
+    }
+    __syncthreads();
+
+    for (; pair < end; pair += kThreads, mine = load(pair)) {
+      const int row = mine.ranked.x < 0 ? -1 : start[mine.ranked.x] + mine.ranked.y;
+      plan.row_of_pair[pair] = row;
+      if (row < 0) continue;
+      plan.token_of_row[row] = pair / Router::kTopK;
+      if constexpr (Router::kWeightInput) plan.row_weight[row] = mine.weight;
+    }
+  }
+
+  MOE_DEVICE void lay_out_experts(const Plan& plan) {
+    int rows = 0;
+#pragma unroll
+    for (int j = 0; j < kPerLane; ++j) rows += total[lane_id() * kPerLane + j];
+    int row = warp_prefix_sum(rows) - rows;
+#pragma unroll
+    for (int j = 0; j < kPerLane; ++j) {
+      const int expert = lane_id() * kPerLane + j;
+      start[expert] += row;
+      row += total[expert];
+      if (blockIdx.x == 0 && expert < kExperts) plan.ends[expert] = row;
+    }
+  }
+};
+
+// With kQuantizedHidden, the CTAs after the slices' round the tokens to fp8.
+template <class Router, class Element, int kQuantizedHidden>
+__global__ __launch_bounds__(kRouteThreads, 2) void route_kernel(const Plan plan, const RoutingArgs routing,
+                                                                 const Element* x,
+                                                                 const float* static_scale) {
+  __shared__ int counts[Router::kExperts];
+  __shared__ Placer<Router, kRouteThreads> placer;
+  for (int expert = threadIdx.x; expert < Router::kExperts; expert += kRouteThreads) counts[expert] = 0;
+  placer.clear();
+  __syncthreads();
+  release_successor();
+  wait_for_predecessor();
+  if constexpr (kQuantizedHidden > 0) {
+    if (blockIdx.x >= plan.slices)
+      return quantize_tokens<Element, kQuantizedHidden>(plan, x, static_scale, blockIdx.x - plan.slices);
+  }
+
+  const int first = blockIdx.x * plan.slice_tokens, last = min(first + plan.slice_tokens, plan.tokens);
+  for (int token = first + warp_id(); token < last; token += kRouteThreads / 32) {
+    const Slot slot = Router::route(routing, token);
+    if (lane_id() < Router::kTopK) {
+      const int pair = token * Router::kTopK + lane_id();
+      plan.ranked[pair] = {slot.expert, slot.expert < 0 ? 0 : atomicAdd(&counts[slot.expert], 1)};
+      plan.weight[pair] = slot.weight;
+    }
+  }
+  __syncthreads();
+  if (plan.slices == 1) {
+    placer.run(plan, [&](int, int expert) { return counts[expert]; });
+#if MOE_ARCH >= 900
+  } else if (plan.one_cluster) {
+    cute::cluster_sync();
+    placer.run(plan, [&](int slice, int expert) {
+      return *static_cast<int*>(__cluster_map_shared_rank(counts + expert, slice));
+    });
+    cute::cluster_arrive_relaxed(), cute::cluster_wait();  // the others have read this CTA's counts
+#endif
+  } else {
+    for (int expert = threadIdx.x; expert < Router::kExperts; expert += kRouteThreads)
+      plan.counts[blockIdx.x * Router::kExperts + expert] = counts[expert];
+  }
+}
+
+template <class Router>
+__global__ __launch_bounds__(kPlaceThreads) void place_kernel(const Plan plan) {
+  __shared__ Placer<Router, kPlaceThreads> placer;
+  placer.clear();
+  __syncthreads();
+  release_successor();
+  wait_for_predecessor();
+  placer.run(plan,
+             [&](int slice, int expert) { return __ldcg(plan.counts + slice * Router::kExperts + expert); });
+}
+
+template <class Router, class Element, int kQuantizedHidden>
+struct Planner {
+  static constexpr auto kRoute = route_kernel<Router, Element, kQuantizedHidden>;
+  static constexpr auto kPlace = place_kernel<Router>;
+
+  static void load() { allow_shared_memory(kRoute, 0), allow_shared_memory(kPlace, 0); }
+
+  // `Progress` is whatever counters the GEMMs want cleared.
+  template <class Progress>
+  static Plan allocate(int tokens, Scratch& scratch) {
+    constexpr int kWarps = kRouteThreads / 32;  // a token each at a time
+    const size_t pairs = tokens * Router::kTopK;
+    Plan plan{tokens};
+    if ((plan.one_cluster = tokens <= kClusterSlices * kWarps)) {
+      plan.slices = tokens <= kWarps ? 1 : kClusterSlices;
+      plan.slice_tokens = ceil_div(tokens, plan.slices);
+    } else {
+      plan.slice_tokens = round_up(ceil_div(tokens, kMaxSlices), kWarps);
+      plan.slices = ceil_div(tokens, plan.slice_tokens);
+    }
+    if (plan.slice_tokens * Router::kTopK > UINT16_MAX) throw std::runtime_error("too many tokens to count");
+    plan.counts = scratch.take<uint16_t>(plan.slices * Router::kExperts);
+    plan.ranked = scratch.take<int2>(pairs), plan.weight = scratch.take<float>(pairs);
+    plan.row_of_pair = scratch.take<int>(pairs), plan.token_of_row = scratch.take<int>(pairs);
+    plan.row_weight = scratch.take<float>(pairs), plan.ends = scratch.take<int>(Router::kExperts);
+    plan.progress_words = sizeof(Progress) / 4, plan.progress = scratch.take<int>(plan.progress_words);
+    plan.quantized = scratch.take<uint8_t>(size_t{kQuantizedHidden} * tokens);
+    plan.token_scale = scratch.take<float>(kQuantizedHidden ? tokens : 0);
+    return plan;
+  }
+
+  static void run(const Plan& plan, const RoutingArgs& routing, const void* x, const float* static_scale,
+                  const Device& device) {
+    // A static scale describes the weighted token, but tokens are rounded before they are weighted.
+    if (Router::kWeightInput) static_scale = nullptr;
+    const int quantizers = kQuantizedHidden ? ceil_div(plan.tokens, kRouteThreads / kQuantizeThreads) : 0;
+    const unsigned cluster = plan.one_cluster ? plan.slices : 1;
+    launch(kRoute, {round_up(plan.slices + quantizers, cluster), kRouteThreads, 0, cluster}, device, plan,
+           routing, static_cast<const Element*>(x), static_scale);
+    if (!plan.one_cluster) launch(kPlace, {plan.slices, kPlaceThreads}, device, plan);
+  }
+};
+
+}  // namespace moe

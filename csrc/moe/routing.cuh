@@ -1,0 +1,194 @@
+// A warp finds one token's experts: from its logits, or from ids that the caller chose.
+#pragma once
+
+#include <cute/numeric/math.hpp>
+
+#include "args.hpp"
+#include "common/device.cuh"
+
+namespace moe {
+
+// One of a token's kTopK choices. Lane i holds the i-th.
+struct alignas(8) Slot {
+  int expert;  // local; -1 adds nothing
+  float weight;
+};
+
+// `Spec` is generated: kExperts (local), kTopK, kWeightInput, and the fields of Python's `Routing` over
+// kLogits experts (0 if ids are always given).
+template <class Spec>
+struct Router : Spec {
+  MOE_DEVICE static Slot route(const RoutingArgs& args, int token) {
+    int64_t id = -1;
+    float weight[1] = {};
+    if (Spec::kLogits > 0 && args.logits) {
+      const Slot chosen = choose(args, token);
+      id = chosen.expert, weight[0] = chosen.weight;
+    } else if (lane_id() < Spec::kTopK) {
+      const int pair = token * Spec::kTopK + lane_id();
+      id = args.id_bytes == 8 ? __ldcg(static_cast<const int64_t*>(args.ids) + pair)
+                              : __ldcg(static_cast<const int*>(args.ids) + pair);
+      load_floats(weight, args.weights, args.dtype, pair, pair);
+    }
+    if (args.expert_map) id = 0 <= id && id < args.map_size ? __ldcg(args.expert_map + id) : -1;
+    return {0 <= id && id < Spec::kExperts ? static_cast<int>(id) : -1, weight[0]};
+  }
+
+ private:
+  // A group has kGroupLanes lanes, each with a run of its experts: lanes are in the order of ids.
+  static_assert(Spec::kGroups <= kMaxGroups);
+  static constexpr int kGroupLanes = 32 / cute::bit_ceil(unsigned{Spec::kGroups});
+  static constexpr int kGroupSize = Spec::kLogits ? Spec::kLogits / Spec::kGroups : 1;
+  static constexpr int kRun = ceil_div(kGroupSize, kGroupLanes);
+  static constexpr int kSorted = cute::min(kRun, Spec::kTopK) + 1;  // a lane's best keys that can matter
+
+  MOE_DEVICE static int first_id(int lane) {
+    return lane / kGroupLanes * kGroupSize + lane % kGroupLanes * kRun;
+  }
+  MOE_DEVICE static bool exists(int j) {
+    return 32 * kRun == Spec::kLogits ||
+           (lane_id() / kGroupLanes < Spec::kGroups && lane_id() % kGroupLanes * kRun + j < kGroupSize);
+  }
+
+  // Through L1, since a warp's loads share their lines.
+  template <int kCount>
+  MOE_DEVICE static void load_floats(float (&values)[kCount], const void* array, Dtype type, int first,
+                                     int last) {
+    const auto load = [&](const auto* typed) {
+#pragma unroll
+      for (int j = 0; j < kCount; ++j)
+        values[j] = __ldca(typed + (32 * kCount == Spec::kLogits ? first + j : min(first + j, last)));
+    };
+    if (type == Dtype::float32)
+      load(static_cast<const float*>(array));
+    else if (type == Dtype::bfloat16)
+      load(static_cast<const __nv_bfloat16*>(array));
+    else
+      load(static_cast<const __half*>(array));
+  }
+
+  // Keys compare as their floats do, with NaN as minus infinity. Key 0, below all of them, is "not eligible".
+  MOE_DEVICE static uint32_t key_of(float value) {
+    const uint32_t bits = __float_as_uint(fmaxf(value, -INFINITY) + 0.0f);
+    return bits ^ (static_cast<int>(bits) >> 31 | 0x80000000);
+  }
+  MOE_DEVICE static float value_of(uint32_t key) {
+    return __uint_as_float(key ^ (static_cast<int>(~key) >> 31 | 0x80000000));
+  }
+
+  // Of the first kLanes lanes, in each of them.
+  template <int kLanes>
+  MOE_DEVICE static float warp_sum(float value) {
+#pragma unroll
+    for (int distance = 1; distance < kLanes; distance *= 2)
+      value += __shfl_xor_sync(kAllLanes, value, distance);
+    return value;
+  }
+
+  // Whether this lane's group is among the best, by its best key or, with a bias, by its best two.
+  MOE_DEVICE static bool group_is_kept(uint32_t first, uint32_t second) {
+#pragma unroll
+    for (int distance = 1; distance < kGroupLanes; distance *= 2) {
+      const uint32_t their_first = __shfl_xor_sync(kAllLanes, first, distance);
+      second = max(max(second, __shfl_xor_sync(kAllLanes, second, distance)), min(first, their_first));
+      first = max(first, their_first);
+    }
+    const uint32_t worth = Spec::kBias && kGroupSize > 1 ? key_of(value_of(first) + value_of(second)) : first;
+    int better = 0;
+#pragma unroll
+    for (int group = 0; group < Spec::kGroups; ++group) {
+      const uint32_t theirs = __shfl_sync(kAllLanes, worth, group * kGroupLanes);
+      better += theirs > worth || (theirs == worth && group < lane_id() / kGroupLanes);
+    }
+    return better < Spec::kTopGroups;
+  }
+
+  // The `repeat`-th key of `lane`, from 0, that has this value.
+  struct Pick {
+    uint32_t key;
+    int lane, repeat;
+  };
+
+  // Lane i gets the i-th largest key; of equal ones, that of the lowest id first. Each lane sorts its own,
+  // which leaves little to do in the rounds, where every step waits for the one before.
+  MOE_DEVICE static Pick pick(const uint32_t (&keys)[kRun]) {
+    uint32_t sorted[kSorted] = {};
+#pragma unroll
+    for (int j = 0; j < kRun; ++j) {
+      uint32_t key = keys[j];
+#pragma unroll
+      for (int i = 0; i < min(j + 1, kSorted); ++i) {
+        const uint32_t smaller = min(key, sorted[i]);
+        sorted[i] = max(key, sorted[i]), key = smaller;
+      }
+    }
+    if constexpr (Spec::kTopGroups < Spec::kGroups) {
+      const bool kept = group_is_kept(sorted[0], sorted[1]);
+#pragma unroll
+      for (uint32_t& key : sorted) key = kept ? key : 0;
+    }
+
+    uint32_t my_key = 0, my_holders = 1;
+#pragma unroll
+    for (int slot = 0; slot < Spec::kTopK; ++slot) {
+      const uint32_t best = __reduce_max_sync(kAllLanes, sorted[0]);
+      const uint32_t holders = __ballot_sync(kAllLanes, sorted[0] == best);
+      const bool wins = (holders & (2u << lane_id()) - 1) == 1u << lane_id();
+#pragma unroll
+      for (int i = 0; i < kSorted - 1; ++i) sorted[i] = wins ? sorted[i + 1] : sorted[i];
+      if (lane_id() == slot) my_key = best, my_holders = holders;
+    }
+
+    // Repeats are in consecutive slots.
+    const int lane = __ffs(my_holders) - 1;
+    const bool repeats =
+        __shfl_up_sync(kAllLanes, my_key, 1) == my_key & __shfl_up_sync(kAllLanes, lane, 1) == lane;
+    return {my_key, lane, __clz(__ballot_sync(kAllLanes, !repeats || lane_id() == 0) << 31 - lane_id())};
+  }
+
+  MOE_DEVICE static Slot choose(const RoutingArgs& args, int token) {
+    float values[kRun], bias[kRun];
+    const int first = first_id(lane_id()), last = Spec::kLogits - 1, row = token * Spec::kLogits;
+    if constexpr (Spec::kBias) load_floats(bias, args.score_bias, Dtype::float32, first, last);
+    load_floats(values, args.logits, args.dtype, row + first, row + last);
+    uint32_t keys[kRun], largest = 0;
+#pragma unroll
+    for (int j = 0; j < kRun; ++j) largest = max(largest, keys[j] = exists(j) ? key_of(values[j]) : 0);
+
+    float top = 0.0f, total = 1.0f;  // of the softmax, whose denominator cancels in renormalised weights
+    if constexpr (!Spec::kSigmoid) top = value_of(__reduce_max_sync(kAllLanes, largest));
+    if constexpr (!Spec::kSigmoid && (Spec::kBias || !Spec::kRenormalize)) {
+      total = 0.0f;
+#pragma unroll
+      for (int j = 0; j < kRun; ++j) total += exists(j) ? expf(values[j] - top) : 0.0f;
+      total = warp_sum<32>(total);
+    }
+    const auto score = [&](float logit) {
+      return Spec::kSigmoid ? __fdividef(1.0f, 1.0f + expf(-logit)) : __fdividef(expf(logit - top), total);
+    };
+    // Without a bias the logits decide: they keep apart what the scores would round together.
+    if constexpr (Spec::kBias) {
+#pragma unroll
+      for (int j = 0; j < kRun; ++j) {
+        values[j] = score(values[j]);
+        keys[j] = exists(j) ? key_of(values[j] + bias[j]) : 0;
+      }
+    }
+
+    auto [key, lane, repeat] = pick(keys);
+    int id = -1;
+    float weight = Spec::kBias ? 0.0f : score(value_of(key));
+#pragma unroll
+    for (int j = 0; j < kRun; ++j) {
+      const float theirs = Spec::kBias ? __shfl_sync(kAllLanes, values[j], lane) : weight;
+      if (__shfl_sync(kAllLanes, keys[j], lane) == key && repeat-- == 0)
+        id = first_id(lane) + j, weight = theirs;
+    }
+    if (lane_id() >= Spec::kTopK) id = -1, weight = 0.0f;
+    if constexpr (Spec::kRenormalize)
+      weight = __fdividef(weight, fmaxf(warp_sum<Spec::kTopK>(weight), FLT_MIN));
+    return {id, weight * Spec::kScale};
+  }
+};
+
+}  // namespace moe

@@ -1,0 +1,38 @@
+// Read by Python too: see common/args.hpp. `Schedule` in moe_kernels/cutlass/sm90/ explains the settings.
+#pragma once
+
+#include "moe/args.hpp"
+
+namespace moe {
+
+constexpr int kTileRows = 256;      // of the weights, gate and up together
+constexpr int kCombinedPairs = 16;  // rows of y that a combining warp of down holds at once
+constexpr int kGemvWarps = 16;
+
+struct Schedule {
+  int64_t gemv, up_variant, down_variant, up_shared_bytes, down_shared_bytes;  // the bytes are a GEMV's
+  int64_t overlap, guess_first_tile, weights_read_once, discard_scratch;
+  int64_t up_stages_in_flight, down_stages_in_flight, sweep_width;
+};
+
+struct LayerArgs : Device {
+  const uint8_t* x;
+  uint8_t* out;
+  int64_t tokens;
+  uintptr_t scratch;
+  int64_t scratch_bytes;
+  RoutingArgs routing;
+  Weights w13, w2;
+  Schedule schedule;
+};
+
+struct MatmulArgs : Device {
+  const uint8_t* a;
+  uint8_t* out;
+  int64_t rows;
+  const int* ends;
+  Weights weights;
+  int64_t variant, weights_read_once;
+};
+
+}  // namespace moe

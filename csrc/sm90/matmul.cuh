@@ -1,0 +1,20 @@
+// The standalone grouped GEMM behind one C call.
+#pragma once
+
+#include "tile/kernel.cuh"
+
+namespace moe {
+
+template <class Gemm>  // its `Variants`
+struct Matmul {
+  static void load() { Gemm::load(); }
+
+  static void run(const MatmulArgs& args) {
+    TileArgs gemm{};
+    gemm.weights = args.weights, gemm.ends = args.ends, gemm.rows = args.rows;
+    gemm.tokens = args.a, gemm.output = args.out, gemm.weights_read_once = args.weights_read_once;
+    Gemm::run(args.variant, gemm, args);
+  }
+};
+
+}  // namespace moe

@@ -1,0 +1,181 @@
+// The shape of a tile kernel: its constants, arguments and shared memory.
+#pragma once
+
+#include <cuda.h>
+#include <cutlass/arch/barrier.h>
+
+#include "common/projection.cuh"
+#include "moe/combine.cuh"
+#include "scheduler.cuh"
+#include "sm90/args.hpp"
+
+namespace moe {
+
+// What a tile kernel is used for.
+enum class Role {
+  up,      // gathers its tokens; may quantise its output
+  down,    // starts on an expert as soon as up has finished it; may combine
+  matmul,  // stands alone; zeroes the rows after the last group
+};
+
+constexpr int kBoxTokens = 32;     // rows of one TMA copy, in or out
+constexpr int kTileConsumers = 2;  // warpgroups
+
+struct TileArgs {
+  CUtensorMap weight_map, token_map, output_map;
+  Weights weights;
+  bool weights_read_once;  // they are then the first to leave L2
+  int stages_in_flight;    // 0: as many as there are
+  const int* ends;         // [experts]: where each expert's rows end
+  int rows;                // at least the last end
+  const uint8_t* tokens;
+  uint8_t* output;
+
+  // Up and down.
+  int* tiles_taken;  // deals tiles on demand; null deals them in turn
+  int* rows_done;    // [experts], from up to down; null makes down wait for all of up
+  int done_per_row;  // what a finished row has added to it
+  // With fp8 tokens, from up to down: the largest magnitude of each 128 channels of h, which 448 stands for.
+  // [channels / 128, amax_stride], at `first_amax`.
+  bf16* amax;
+  int amax_stride;
+
+  // Up.
+  bool guess_first_tile;
+  const int* token_of_row;
+  const float* token_scales;  // [tokens]
+  const float* row_weights;   // the router's, if they multiply the input
+  const float* static_output_scale;
+
+  // A down that combines.
+  int sweep_width;   // in weight tiles
+  int* sweeps_done;  // like rows_done, from its consumers to its combiners
+  CombineArgs combine;
+};
+
+// A tile has at most kTileN tokens. Only down may combine (combiner.cuh), or cut K into kSplits with tiles of
+// their own, which the combine adds.
+template <class P_, Role kRole_, int kTileN_, bool kCombines_, int kSplits_, class Router_ = void>
+struct TileConfig {
+  using P = P_;
+  using Router = Router_;
+  using Format = typename P::Format;
+  using Operand = typename Format::Operand;
+  static constexpr int kTileN = kTileN_, kSplits = kSplits_;
+  static constexpr Role kRole = kRole_;
+  static constexpr bool kCombines = kCombines_;
+
+  // One producer warpgroup and two consumers. A tile is two subtiles of 128 weight rows (gate and up, if
+  // gated), and each consumer has a 64-row atom of both.
+  static constexpr int kConsumerWarps = 4 * kTileConsumers, kSubtileRows = kTileRows / 2, kAtomRows = 64;
+  static constexpr int kThreads = 128 * (1 + kTileConsumers + kCombines);
+  static constexpr int kBothConsumersBarrier = 2, kCombinerBarrier = 3;  // 0 and 1 are each consumer's
+  static constexpr int kOutputAtoms = P::kGated ? 1 : 2;
+  static constexpr int kTileChannels = kOutputAtoms * kSubtileRows;
+  static constexpr int kWeightTiles = ceil_div(P::kChannels, kTileChannels);
+  static constexpr int kBlocks = ceil_div(P::kK, Format::kChunkK) / kSplits;  // stages that a tile takes
+
+  static constexpr bool kFp8 = std::is_same_v<Operand, e4m3>;
+  static constexpr bool kGather = kRole == Role::up, kQuantizeOutput = kGather && kFp8;
+  // An amax comes with every stage, and the other scales of tokens with a tile's last.
+  static constexpr bool kStageAmax = kRole == Role::down && kFp8;
+  static constexpr bool kTokenScales = kRole == Role::up && kFp8;
+  static constexpr bool kRowWeights = [] {
+    if constexpr (kRole == Role::up) return Router::kWeightInput;
+    return false;
+  }();
+  // The tensor cores sum only kPromoteK columns before fp32 takes over: where scales change along K, and
+  // in fp8, whose truncating sums lose over 6% of a layer's result at K = 4096 if nothing cancels. One
+  // unscaled block must not be promoted: that is a plain copy, which ptxas 13.0 moves past the next wgmma.
+  static constexpr bool kPromote = P::kBlockScales || kStageAmax || (kFp8 && kBlocks > 1);
+  static constexpr int kPromoteK =
+      P::kBlockScales && P::kBlockK < Format::kChunkK ? P::kBlockK : Format::kChunkK;
+  static constexpr int kPromotions = Format::kChunkK / kPromoteK;
+
+  // The gather keeps its rows' offsets in registers, and the widest tiles need all that are left.
+  static constexpr int kProducerRegisters = kGather && !kPromote ? 56 : 40;
+  static constexpr int kCombinerRegisters = 4 * kCombinedPairs + 40;
+  static constexpr int kConsumerRegisters =
+      ((kCombines ? 512 - kCombinerRegisters : 504) - kProducerRegisters) / 2;
+
+  static constexpr int kEightRowBytes = Format::kChunkBytes * 8 / Format::kRowsPerLine;
+  static constexpr int kSubtileBytes = kSubtileRows / 8 * kEightRowBytes;
+  // A panel is 128 bytes of each token.
+  static constexpr int kPanels = Format::kChunkK * sizeof(Operand) / 128;
+  static constexpr int kPanelBytes = kTileN * 128;
+  static constexpr int kTokenRowBytes = P::kK * sizeof(Operand);
+  static constexpr int kBoxBytes = kBoxTokens * 128;
+  static constexpr int kTokenThreads = kGather ? 96 : 32;
+
+  struct alignas(16) StageScales {
+    float weights[P::kBlockScales ? kPromotions : 1][P::kBlockScales ? 16 : 4];  // one for each 16 rows
+    uint32_t amax[kStageAmax ? kTileN / 2 : 4];   // two tokens each; see amax_pair_place
+    float tokens[kTokenScales ? kTileN : 4];      // see token_scale_place
+    float row_weights[kRowWeights ? kTileN : 4];  // likewise
+  };
+
+  // Stages take what two passes of the epilogue leave, and more passes take the rest.
+  static constexpr int kBudget = 227 * 1024 - 128;
+  static constexpr int kStageBytes =
+      2 * kSubtileBytes + kPanels * kPanelBytes + sizeof(StageScales) + sizeof(Tile) + 3 * 8;
+  static constexpr int kPassBytes = 2 * kOutputAtoms * kBoxBytes;
+  static constexpr int kStages = (kBudget - 2 * kPassBytes) / kStageBytes;
+  static constexpr int kPasses = (kBudget - kStages * kStageBytes) / kPassBytes;
+  // The producer is never more tiles ahead than this, so the queue needs no barrier for its reuse.
+  static constexpr int kQueue = kStages + 2;
+
+  static_assert(kTileN % kBoxTokens == 0 && kStages >= 2);
+  static_assert(kSplits == 1 ||
+                (kRole == Role::down && !kCombines && P::kK % (kSplits * Format::kChunkK) == 0));
+
+  struct Shared {
+    uint8_t tokens[kStages][kPanels][kPanelBytes];
+    uint8_t staging[kPasses][2][kOutputAtoms][kBoxBytes];
+    uint8_t weights[kStages][2][kSubtileBytes];
+    StageScales scales[kStages];
+    Tile queue[kQueue];
+    cutlass::arch::ClusterTransactionBarrier full[kStages];  // producers to consumers
+    cutlass::arch::ClusterBarrier empty[kStages];            // consumers to producers
+    cutlass::arch::ClusterBarrier queued[kQueue];            // the scheduler's warp to all others
+  };
+
+  MOE_DEVICE static int half_of(int subtile) { return P::kGated ? subtile : 0; }
+  MOE_DEVICE static int first_channel(const Tile& tile, int subtile) {
+    return tile.weight_tile / kSplits * kTileChannels + (P::kGated ? 0 : subtile * kSubtileRows);
+  }
+  MOE_DEVICE static int split_of(const Tile& tile) { return tile.weight_tile % kSplits; }
+};
+
+// Within 16 tokens, the four of a lane lie together.
+MOE_DEVICE int token_scale_place(int token) { return token & ~14 | (token & 6) << 1 | (token & 8) >> 2; }
+
+// Within 16 pairs of tokens, the four of a lane lie together.
+MOE_DEVICE int amax_pair_place(int pair) { return pair & ~15 | (pair & 3) << 2 | (pair & 12) >> 2; }
+
+// Experts are padded so that every tile starts on a whole pair.
+MOE_DEVICE int first_amax(const Tile& tile) { return (tile.first_row + tile.expert + 1) & ~1; }
+
+// A position in a ring of barriers.
+template <int kSize>
+struct Cursor {
+  int index = 0;
+  uint32_t phase = 0;
+
+  MOE_DEVICE void advance() {
+    if (++index == kSize) index = 0, phase ^= 1;
+  }
+};
+
+template <class Config>
+struct TileReader {
+  Cursor<Config::kQueue> head;
+
+  MOE_DEVICE Tile next(typename Config::Shared& shared) {
+    shared.queued[head.index].wait(head.phase);
+    const Tile tile = shared.queue[head.index];
+    head.advance();
+    return tile;
+  }
+};
+
+}  // namespace moe

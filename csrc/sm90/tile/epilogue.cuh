@@ -1,0 +1,169 @@
+// Scales, biases and activates a tile's sums, and writes them as rows of tokens, 32 tokens a pass.
+#pragma once
+
+#include <cute/arch/copy_sm90.hpp>
+#include <cute/arch/copy_sm90_tma.hpp>
+
+#include "config.cuh"
+#include "moe/quantize.cuh"
+
+namespace moe {
+
+template <class C>
+struct Epilogue {
+  using P = typename C::P;
+  // On the way to fp8, bf16 has the range that fp16 might lack.
+  using Staged = std::conditional_t<C::kQuantizeOutput, bf16, typename P::Element>;
+
+  const TileArgs& args;
+  typename C::Shared& shared;
+  const int warp;
+  Cursor<C::kPasses> pass;
+  typename P::RowTerms terms[2][2];  // [subtile][row g or g + 8]
+  int sweep, sweep_rows;             // rows that are stored, but not yet published
+
+  // Called before the mainloop, which hides the loads.
+  MOE_DEVICE void prefetch(const Tile& tile) {
+    const float amax_unit = C::kStageAmax ? fp8_scale(1.0f, args.weights.input_scale) : 1.0f;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int channel = C::first_channel(tile, i / 2) + 16 * warp + i % 2 * 8 + lane_id() / 4;
+      terms[i / 2][i % 2] =
+          P::row_terms(args.weights, tile.expert, C::half_of(i / 2), min(channel, P::kChannels - 1));
+      if constexpr (C::kStageAmax) terms[i / 2][i % 2].scale *= amax_unit;
+      if (C::split_of(tile) > 0) terms[i / 2][i % 2].bias = {};
+    }
+  }
+
+  template <int kSums>
+  MOE_DEVICE void store(const Tile& tile, const float (&sums)[2][kSums]) {
+#pragma unroll
+    for (int first = 0; first < 2 * kSums; first += kBoxTokens) {
+      stage_16_tokens(sums, first);
+      if (first + 16 < 2 * kSums) stage_16_tokens(sums, first + 16);
+      if constexpr (C::kQuantizeOutput)
+        quantize_out(tile, first);
+      else
+        copy_out(tile, first, first + kBoxTokens >= 2 * kSums);
+      pass.advance();
+    }
+  }
+
+  // Up tells down that this consumer's part of the tile can be read. A down that combines only counts it.
+  MOE_DEVICE void announce(const Tile& tile) {
+    if (C::kRole == Role::up && args.rows_done) publish(args.rows_done + tile.expert, tile.rows);
+    if constexpr (C::kCombines) sweep = tile.sweep, sweep_rows += tile.rows;
+  }
+
+  // Tells the combiners, but only on leaving a sweep, since that takes a round trip to L2.
+  MOE_DEVICE void turn_to(const Tile& next) {
+    if (!C::kCombines || !sweep_rows || next.sweep == sweep) return;
+    publish(args.sweeps_done + sweep, sweep_rows);
+    sweep_rows = 0;
+  }
+
+  MOE_DEVICE void finish() {
+    if (leads()) cute::tma_store_wait<0>();
+  }
+
+  // Rows that belong to no group.
+  MOE_DEVICE void zero_from(int64_t row) {
+    constexpr int kChunks = P::kChannels / 8, kThreads = 32 * C::kConsumerWarps;
+    const int64_t end = int64_t{args.rows} * kChunks;
+    for (int64_t i = row * kChunks + blockIdx.x * kThreads + 32 * warp + lane_id(); i < end;
+         i += gridDim.x * kThreads)
+      reinterpret_cast<uint4*>(args.output)[i] = {};
+  }
+
+ private:
+  MOE_DEVICE int consumer() const { return warp / 4; }
+  MOE_DEVICE bool leads() const { return warp % 4 == 0 && lane_id() == 0; }
+  MOE_DEVICE void sync_consumer() const { cutlass::arch::NamedBarrier::sync(128, consumer()); }
+  MOE_DEVICE void sync_both_consumers() const {
+    cutlass::arch::NamedBarrier::sync(256, C::kBothConsumersBarrier);
+  }
+
+  MOE_DEVICE void publish(int* counter, int rows) const {
+    sync_consumer();
+    if (!leads()) return;
+    if constexpr (!C::kQuantizeOutput)
+      asm volatile("cp.async.bulk.wait_group 0; fence.proxy.async.global;" ::: "memory");
+    asm volatile("red.release.gpu.global.add.s32 [%0], %1;" ::"l"(counter), "r"(rows) : "memory");
+  }
+
+  // A box is 32 tokens by an atom's 64 channels, in TMA's 128-byte swizzle.
+  MOE_DEVICE uint4& staged(int consumer, int atom, int token, int chunk) const {
+    return reinterpret_cast<uint4*>(
+        shared.staging[pass.index][consumer][atom])[8 * token + (chunk ^ token % 8)];
+  }
+
+  template <int kSums>
+  MOE_DEVICE void stage_16_tokens(const float (&sums)[2][kSums], int first) const {
+#pragma unroll
+    for (int atom = 0; atom < C::kOutputAtoms; ++atom) {
+      const auto result = [&](int i) {
+        const float value = terms[atom][i / 2 % 2].apply(sums[atom][first / 2 + i]);
+        if constexpr (P::kGated) return P::activate(value, terms[1][i / 2 % 2].apply(sums[1][first / 2 + i]));
+        return P::activate(value);
+      };
+      const auto pair = [&](int i) {
+        return 2 * i < kSums ? pack<Staged>(result(2 * i), result(2 * i + 1)) : 0;
+      };
+      uint4& target = staged(consumer(), atom, first % kBoxTokens + lane_id() / 16 * 8 + lane_id() % 8,
+                             warp % 4 * 2 + lane_id() / 8 % 2);
+      cute::SM90_U16x8_STSM_T::copy(pair(0), pair(1), pair(2), pair(3),
+                                    reinterpret_cast<cute::uint128_t&>(target));
+    }
+  }
+
+  // Whole boxes leave by TMA. A tile's last may reach into the next expert's rows, so threads store that one.
+  MOE_DEVICE void copy_out(const Tile& tile, int first, bool last) const {
+    cute::tma_store_fence();
+    if (leads()) cute::tma_store_wait<C::kPasses - 2>();  // frees the next pass's boxes
+    sync_consumer();
+    const int rows = tile.rows - first, first_row = C::split_of(tile) * args.rows + tile.first_row + first;
+#pragma unroll
+    for (int atom = 0; atom < C::kOutputAtoms; ++atom) {
+      const int channel = C::first_channel(tile, atom) + consumer() * C::kAtomRows;
+      if (!last || rows >= kBoxTokens) {
+        if (leads())
+          cute::SM90_TMA_STORE_2D::copy(&args.output_map, &staged(consumer(), atom, 0, 0), channel / 4,
+                                        first_row);
+      } else if (const int chunk = lane_id() % 8; channel + 8 * chunk < P::kChannels) {
+        uint4* target = reinterpret_cast<uint4*>(args.output) + channel / 8 + chunk;
+#pragma unroll 1
+        for (int token = warp % 4 * 4 + lane_id() / 8; token < rows; token += 16)
+          target[int64_t{first_row + token} * (P::kChannels / 8)] = staged(consumer(), atom, token, chunk);
+      }
+    }
+    if (leads()) cute::tma_store_arrive();
+  }
+
+  // A subtile is one group of fp8 scales. Eight lanes share a token, 16 channels each.
+  MOE_DEVICE void quantize_out(const Tile& tile, int first) const {
+    static_assert(C::kSubtileRows == kQuantGroup);
+    sync_both_consumers();
+    const int token = 4 * warp + lane_id() / 8, part = lane_id() % 8, row = tile.first_row + first + token;
+#pragma unroll
+    for (int atom = 0; atom < C::kOutputAtoms; ++atom) {
+      const int channel = C::first_channel(tile, atom) + 16 * part;
+      const uint4 low = staged(part / 4, atom, token, part % 4 * 2),
+                  high = staged(part / 4, atom, token, part % 4 * 2 + 1);
+      float largest =
+          channel < P::kChannels ? fmaxf(largest_magnitude<bf16>(low), largest_magnitude<bf16>(high)) : 0.0f;
+#pragma unroll
+      for (int distance = 1; distance < 8; distance *= 2)
+        largest = fmaxf(largest, __shfl_xor_sync(kAllLanes, largest, distance));
+      if (first + token >= tile.rows || channel >= P::kChannels) continue;
+      const float scale = fp8_scale(largest, args.static_output_scale), inverse = __fdividef(1.0f, scale);
+      const uint2 rounded[] = {to_fp8<bf16>(low, inverse), to_fp8<bf16>(high, inverse)};
+      *reinterpret_cast<uint4*>(args.output + int64_t{row} * P::kChannels + channel) =
+          bit_cast<uint4>(rounded);
+      if (part == 0)
+        args.amax[channel / kQuantGroup * args.amax_stride + first_amax(tile) + first + token] =
+            bf16(args.static_output_scale ? 1.0f : largest);
+    }
+  }
+};
+
+}  // namespace moe

@@ -1,0 +1,151 @@
+// The grouped GEMM for many tokens: persistent, warp-specialised, with the weights as wgmma's M operand.
+//
+// Tokens lie along N, which comes in steps of 8, so an expert costs what its tokens cost and is never
+// padded to a tile. A token's bits depend on the split of K, but on neither the tile nor the batch.
+#pragma once
+
+#include <cudaTypedefs.h>
+#include <cutlass/arch/reg_reconfig.h>
+
+#include <array>
+
+#include "combiner.cuh"
+#include "epilogue.cuh"
+#include "mainloop.cuh"
+#include "producer.cuh"
+
+namespace moe {
+
+template <class C>
+MOE_DEVICE void consume(const TileArgs& args, typename C::Shared& shared, int warp) {
+  TileReader<C> reader;
+  Mainloop<C> mainloop{shared, warp};
+  Epilogue<C> epilogue{args, shared, warp};
+
+  Tile tile;
+  while (true) {
+    tile = reader.next(shared);
+    epilogue.turn_to(tile);
+    if (tile.expert < 0) break;
+    epilogue.prefetch(tile);
+    mainloop.run(__shfl_sync(kAllLanes, tile.rows, 0), [&](const auto& sums) { epilogue.store(tile, sums); });
+    epilogue.announce(tile);
+  }
+  if constexpr (C::kRole == Role::matmul) epilogue.zero_from(tile.first_row);
+  epilogue.finish();
+}
+
+template <class C>
+__global__ __launch_bounds__(C::kThreads, 1) void tile_kernel(const __grid_constant__ TileArgs args) {
+  extern __shared__ __align__(1024) uint8_t tile_memory[];
+  auto& shared = *reinterpret_cast<typename C::Shared*>(tile_memory);
+  const int warp = warp_id();
+
+  if (threadIdx.x == 0) {
+    for (auto& barrier : shared.full) barrier.init(Producer<C>::kArrivals);
+    for (auto& barrier : shared.empty) barrier.init(C::kConsumerWarps);
+    for (auto& barrier : shared.queued) barrier.init(1);
+  }
+  if (threadIdx.x == 32) {
+    cute::prefetch_tma_descriptor(&args.weight_map);
+    if constexpr (!C::kGather) cute::prefetch_tma_descriptor(&args.token_map);
+    if constexpr (!C::kQuantizeOutput) cute::prefetch_tma_descriptor(&args.output_map);
+  }
+  cutlass::arch::fence_view_async_shared();
+  __syncthreads();
+
+  if (C::kRole == Role::up && args.guess_first_tile && warp == 1 && cute::elect_one_sync())
+    Producer<C>{args, shared}.prefetch_guess();
+
+  // Up releases down only now, so down finds the plan complete and need not wait to load weights.
+  if constexpr (C::kRole != Role::down) wait_for_predecessor();
+  release_successor();
+
+  if (warp < 4) {
+    cutlass::arch::warpgroup_reg_dealloc<C::kProducerRegisters>();
+    Producer<C> producer{args, shared};
+    if (warp == 0)
+      producer.load_weights();
+    else if constexpr (C::kGather)
+      producer.gather_tokens(warp - 1);
+    else if (warp == 1)
+      producer.stream_tokens();
+    asm volatile("cp.async.wait_all;" ::: "memory");
+  } else if (!C::kCombines || warp < 4 + C::kConsumerWarps) {
+    cutlass::arch::warpgroup_reg_alloc<C::kConsumerRegisters>();
+    consume<C>(args, shared, warp - 4);
+  } else if constexpr (C::kCombines) {
+    cutlass::arch::warpgroup_reg_dealloc<C::kCombinerRegisters>();
+    combine_sweeps<C>(args, warp % 4);
+  }
+}
+
+// Innermost dimension first; it and the strides are given in bytes. The map's elements are 8 bytes wide,
+// which lets a box be up to 2 KiB long. A box of 128 bytes is swizzled.
+template <int kRank>
+CUtensorMap tensor_map(const void* base, std::array<cuuint64_t, kRank> shape,
+                       std::array<cuuint64_t, kRank - 1> strides, std::array<cuuint32_t, kRank> box,
+                       CUtensorMapL2promotion promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_256B) {
+  static const auto encode = [] {
+    void* function = nullptr;
+    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault));
+    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
+  }();
+  const auto swizzle = box[0] == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE;
+  shape[0] /= 8, box[0] /= 8;
+  const cuuint32_t steps[] = {1, 1, 1, 1, 1};
+  CUtensorMap map;
+  const auto attempt = [&] {
+    return encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT64, kRank, const_cast<void*>(base), shape.data(),
+                  strides.data(), box.data(), steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, promotion,
+                  CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  };
+  CUresult status = attempt();
+  // A new thread has no context until it has called the runtime.
+  if (int device; status == CUDA_ERROR_INVALID_CONTEXT)
+    check(cudaGetDevice(&device)), check(cudaSetDevice(device)), status = attempt();
+  if (status != CUDA_SUCCESS)
+    throw std::runtime_error("cuTensorMapEncodeTiled failed with error " + std::to_string(status));
+  return map;
+}
+
+template <class C>
+struct TileGemm {
+  using P = typename C::P;
+  using Format = typename C::Format;
+
+  static void load() { allow_shared_memory(tile_kernel<C>, sizeof(typename C::Shared)); }
+
+  static void run(TileArgs args, const Device& device) {
+    args.weight_map = weight_map(args.weights.data);
+    if constexpr (!C::kGather) args.token_map = row_map(args.tokens, C::kTokenRowBytes, args.rows);
+    if constexpr (!C::kQuantizeOutput)
+      args.output_map = row_map(args.output, 2 * P::kChannels, C::kSplits * args.rows);
+    launch(tile_kernel<C>, {device.sms, C::kThreads, sizeof(typename C::Shared)}, device, args);
+  }
+
+ private:
+  // A load brings the next stage's part of its lines into L2 too, except where y would evict it first.
+  static constexpr auto kPromotion =
+      C::kCombines ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B : CU_TENSOR_MAP_L2_PROMOTION_L2_256B;
+
+  static CUtensorMap weight_map(const uint8_t* data) {
+    if constexpr (P::kTransposed) {
+      return tensor_map<4>(data, {2 * P::kChannels, P::kK, P::kHalves, P::kExperts},
+                           {P::kLineStride, 2 * P::kChannels, P::kExpertStride},
+                           {128, Format::kChunkK, 1, 1});
+    } else {
+      constexpr int kLineBytes =
+          Format::kRowsPerLine > 1 ? P::kLineStride : P::kK * Format::kChunkBytes / Format::kChunkK;
+      return tensor_map<4>(data, {kLineBytes, P::kLines, P::kHalves, P::kExperts},
+                           {P::kStepToNextLine, P::kStepToUpHalf, P::kExpertStride},
+                           {Format::kChunkBytes, C::kSubtileRows / Format::kRowsPerLine, 1, 1}, kPromotion);
+    }
+  }
+
+  static CUtensorMap row_map(const uint8_t* rows, uint32_t row_bytes, uint32_t count) {
+    return tensor_map<2>(rows, {row_bytes, count}, {row_bytes}, {128, kBoxTokens});
+  }
+};
+
+}  // namespace moe

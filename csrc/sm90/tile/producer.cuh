@@ -1,0 +1,235 @@
+// The producer warpgroup. Its first warp picks tiles and loads their weights; the others load tokens.
+#pragma once
+
+#include <cute/arch/copy_sm80.hpp>
+#include <cute/arch/copy_sm90_tma.hpp>
+
+#include "config.cuh"
+
+namespace moe {
+
+template <class C>
+struct Producer {
+  using P = typename C::P;
+  using Format = typename C::Format;
+
+  static constexpr bool kAsyncTokenCopies = C::kGather || C::kStageAmax;
+  static constexpr int kArrivals =
+      1 + (P::kBlockScales ? 32 : 0) + !C::kGather + (kAsyncTokenCopies ? C::kTokenThreads : 0);
+
+  const TileArgs& args;
+  typename C::Shared& shared;
+  Cursor<C::kStages> stage;
+
+  MOE_DEVICE void load_weights() {
+    // Combiners wait for other CTAs' tiles, so none may be kept for a CTA that has yet to start.
+    int number = blockIdx.x;
+    if (C::kCombines && lane_id() == 0) number = atomicAdd(args.tiles_taken, 1);
+    constexpr int kWeightTiles = C::kWeightTiles * C::kSplits;
+    Scheduler<P::kExperts, kWeightTiles, C::kTileN> scheduler(args.ends, args.rows,
+                                                              C::kCombines ? args.sweep_width : kWeightTiles);
+    Cursor<C::kQueue> head;
+    for (;; head.advance()) {
+      const Tile tile = scheduler.find(__shfl_sync(kAllLanes, number, 0));
+      if (lane_id() == 0) {
+        shared.queue[head.index] = tile;
+        shared.queued[head.index].arrive();
+      }
+      if (tile.expert < 0) return;
+
+      // Combiners need L2 for y, even if some weights are then read twice.
+      const uint64_t policy = args.weights_read_once || C::kCombines ? kEvictFirst : kEvictNormal;
+#pragma unroll 1
+      for (int block = 0; block < C::kBlocks; ++block, stage.advance()) {
+        // Late, so that the CTA nearest its end gets the next tile, but early enough to hide the round trip.
+        if (block == max(C::kBlocks - 2, 0) && args.tiles_taken && lane_id() == 0)
+          number = atomicAdd(args.tiles_taken, 1);
+        wait_until_empty();
+        limit_stages_in_flight();
+        if (cute::elect_one_sync()) {
+          shared.full[stage.index].arrive_and_expect_tx(2 * C::kSubtileBytes);
+          for_each_box(tile, first_block(tile) + block, [&](int offset, auto... place) {
+            cute::SM90_TMA_LOAD_4D::copy(&args.weight_map, full_barrier(), policy,
+                                         shared.weights[stage.index][0] + offset, place...);
+          });
+        }
+        if constexpr (P::kBlockScales) copy_weight_scales(tile, first_block(tile) + block);
+      }
+      if constexpr (!C::kCombines) number += gridDim.x;
+    }
+  }
+
+  // DRAM would idle while the plan is made. If many experts have tokens, some CTA may soon want the tile
+  // that this one would have if all had. More than its first stage would hold up the plan.
+  MOE_DEVICE void prefetch_guess() const {
+    const Tile tile{static_cast<int>(blockIdx.x / C::kWeightTiles), blockIdx.x % C::kWeightTiles};
+    if (tile.expert >= P::kExperts) return;
+    for_each_box(tile, 0, [&](int, auto... place) {
+      cute::SM90_TMA_LOAD_4D::PREFETCH::copy(&args.weight_map, place...);
+    });
+  }
+
+  // Up's tokens: warps take turns at groups of eight rows, with eight lanes to the 128 bytes of a row.
+  MOE_DEVICE void gather_tokens(int warp) {
+    constexpr int kTurns = ceil_div(C::kTileN, 24), kScales = ceil_div(C::kTileN, C::kTokenThreads);
+    const int thread = 32 * warp + lane_id();
+    const int row = 8 * warp + lane_id() / 8, chunk = lane_id() % 8;  // of the first turn, and 4 rows on
+    const uint32_t place = cute::cast_smem_ptr_to_uint(shared.tokens) + 128 * row + 16 * (chunk ^ row % 8);
+    TileReader<C> reader;
+    for (Tile tile; (tile = reader.next(shared)).expert >= 0;) {
+      const int turns = (tile.rows - 8 * warp + 23) / 24;
+      const auto token_of = [&](int row) -> uint32_t {  // surplus rows repeat the last
+        return __ldcg(args.token_of_row + tile.first_row + min(row, tile.rows - 1));
+      };
+      uint32_t offsets[kTurns][2], scaled_tokens[kScales];
+#pragma unroll
+      for (int i = 0; i < 2 * kTurns; ++i)
+        offsets[i / 2][i % 2] = token_of(row + i / 2 * 24 + i % 2 * 4) * C::kTokenRowBytes;
+#pragma unroll
+      for (int i = 0; i < kScales * C::kTokenScales; ++i)
+        scaled_tokens[i] = token_of(thread + i * C::kTokenThreads);
+#pragma unroll 1
+      for (int block = 0; block < C::kBlocks; ++block, stage.advance()) {
+        const int start = block * C::kPanels * 128 + 16 * chunk;
+        const uint32_t target = place + stage.index * sizeof(shared.tokens[0]);
+        wait_until_empty();
+#pragma unroll
+        for (int turn = 0; turn < kTurns; ++turn) {
+          if (turn >= turns) break;
+#pragma unroll
+          for (int i = 0; i < 2 * C::kPanels; ++i) {
+            const int lower = i % 2, panel = i / 2;
+            const bool inside = P::kK % Format::kChunkK == 0 || start + 128 * panel < C::kTokenRowBytes;
+            copy_chunk((target ^ 64 * lower) + (24 * turn + 4 * lower) * 128 + panel * C::kPanelBytes,
+                       args.tokens + start + 128 * panel, offsets[turn][lower], inside);
+          }
+        }
+        if (block == C::kBlocks - 1) {
+          auto& staged = shared.scales[stage.index];
+#pragma unroll
+          for (int i = 0; i < kScales; ++i) {
+            const int row = thread + i * C::kTokenThreads;
+            if (row >= tile.rows) break;
+            if constexpr (C::kTokenScales)
+              copy_scale(args.token_scales[scaled_tokens[i]], staged.tokens, row);
+            if constexpr (C::kRowWeights)
+              copy_scale(args.row_weights[tile.first_row + row], staged.row_weights, row);
+          }
+        }
+        arrive_when_copied();
+      }
+    }
+  }
+
+  // Tokens that already lie in expert order. A box's surplus rows only spoil unused columns.
+  MOE_DEVICE void stream_tokens() {
+    if (C::kRole == Role::down && !args.rows_done) wait_for_predecessor();
+    TileReader<C> reader;
+    int ready_expert = -1;
+    for (Tile tile; (tile = reader.next(shared)).expert >= 0;) {
+      if (C::kRole == Role::down && args.rows_done && tile.expert != ready_expert) wait_for_expert(tile);
+      ready_expert = tile.expert;
+      const int boxes = ceil_div(tile.rows, kBoxTokens);
+#pragma unroll 1
+      for (int block = first_block(tile); block < first_block(tile) + C::kBlocks; ++block, stage.advance()) {
+        wait_until_empty();
+        if (cute::elect_one_sync()) {
+          shared.full[stage.index].arrive_and_expect_tx(boxes * C::kPanels * C::kBoxBytes);
+#pragma unroll 1
+          for (int box = 0; box < boxes; ++box) {
+#pragma unroll
+            for (int panel = 0; panel < C::kPanels; ++panel)
+              cute::SM90_TMA_LOAD_2D::copy(&args.token_map, full_barrier(), kEvictNormal,
+                                           &shared.tokens[stage.index][panel][box * C::kBoxBytes],
+                                           (block * C::kPanels + panel) * 16,
+                                           tile.first_row + box * kBoxTokens);
+          }
+        }
+        if constexpr (C::kStageAmax) copy_amax(tile, block);
+      }
+    }
+    if constexpr (C::kRole == Role::down) wait_for_predecessor();  // so that down's end implies up's
+  }
+
+ private:
+  MOE_DEVICE static int first_block(const Tile& tile) { return C::split_of(tile) * C::kBlocks; }
+  MOE_DEVICE uint64_t* full_barrier() { return reinterpret_cast<uint64_t*>(&shared.full[stage.index]); }
+  MOE_DEVICE void wait_until_empty() { shared.empty[stage.index].wait(stage.phase ^ 1); }
+  MOE_DEVICE void arrive_when_copied() { cutlass::arch::cpasync_barrier_arrive_noinc(full_barrier()); }
+
+  // Once DRAM is saturated, more requests only lengthen the queues in which every other load waits too.
+  MOE_DEVICE void limit_stages_in_flight() {
+    if (args.stages_in_flight <= 0 || args.stages_in_flight >= C::kStages) return;
+    const int oldest = stage.index - args.stages_in_flight;
+    shared.full[oldest < 0 ? oldest + C::kStages : oldest].wait(stage.phase ^ (oldest < 0));
+  }
+
+  // Past K, tokens must be zero like the weights: stale bytes could be NaN. The sum is in the statement,
+  // or the compiler would keep every row's 64-bit address in registers.
+  MOE_DEVICE static void copy_chunk(uint32_t target, const uint8_t* base, uint32_t offset, bool inside) {
+    asm volatile(
+        "{ .reg .pred outside; .reg .u64 source;"
+        "  setp.eq.u32 outside, %3, 0;"
+        "  cvt.u64.u32 source, %2;"
+        "  add.u64 source, source, %1;"
+        "  cp.async.cg.shared.global [%0], [source], 16, outside; }" ::"r"(target),
+        "l"(base), "r"(offset), "r"(int{inside})
+        : "memory");
+  }
+
+  // Calls `visit(offset in the stage, coordinates in the weights' map...)`, which counts in units of 8 bytes.
+  template <class Visit>
+  MOE_DEVICE static void for_each_box(const Tile& tile, int block, Visit visit) {
+#pragma unroll
+    for (int subtile = 0; subtile < 2; ++subtile) {
+      const auto box = [&](int offset, int inner, int outer) {
+        visit(subtile * C::kSubtileBytes + offset, inner, outer, C::half_of(subtile), tile.expert);
+      };
+      const int channel = C::first_channel(tile, subtile);
+      if constexpr (P::kTransposed) {
+        box(0, channel / 4, block * Format::kChunkK);
+        box(C::kSubtileBytes / 2, (channel + C::kAtomRows) / 4, block * Format::kChunkK);
+      } else {
+        box(0, block * (Format::kChunkBytes / 8), channel / Format::kRowsPerLine);
+      }
+    }
+  }
+
+  // Past an edge the weights are zero, and take the last real scale.
+  MOE_DEVICE void copy_weight_scales(const Tile& tile, int block) {
+    const int subtile = lane_id() / 8 % 2,
+              channel = min(C::first_channel(tile, subtile) + lane_id() % 8 * 16, P::kChannels - 1);
+    const float* scales = P::block_scales(args.weights, tile.expert, C::half_of(subtile), channel);
+#pragma unroll
+    for (int part = lane_id() / 16; part < C::kPromotions; part += 2) {
+      const int column =
+          min((block * Format::kChunkK + part * C::kPromoteK) / P::kBlockK, P::kScaleColumns - 1);
+      cute::SM80_CP_ASYNC_CACHEALWAYS<float>::copy(scales[column],
+                                                   shared.scales[stage.index].weights[part][lane_id() % 16]);
+    }
+    arrive_when_copied();
+  }
+
+  MOE_DEVICE static void copy_scale(const float& scale, float* staged, int row) {
+    cute::SM80_CP_ASYNC_CACHEALWAYS<float>::copy(scale, staged[token_scale_place(row)]);
+  }
+
+  MOE_DEVICE void copy_amax(const Tile& tile, int block) {
+    const auto* pairs =
+        reinterpret_cast<const uint32_t*>(args.amax + block * args.amax_stride + first_amax(tile));
+#pragma unroll 1
+    for (int pair = lane_id(); 2 * pair < tile.rows; pair += 32)
+      cute::SM80_CP_ASYNC_CACHEALWAYS<uint32_t>::copy(pairs[pair],
+                                                      shared.scales[stage.index].amax[amax_pair_place(pair)]);
+    arrive_when_copied();
+  }
+
+  // Cannot deadlock: down starts only when every CTA of up is running.
+  MOE_DEVICE void wait_for_expert(const Tile& tile) {
+    wait_for_count(args.rows_done + tile.expert, tile.expert_rows * args.done_per_row);
+    asm volatile("fence.proxy.async.global;" ::: "memory");
+    __syncwarp();
+  }
+};
+
+}  // namespace moe

@@ -1,0 +1,60 @@
+// CuTe's wgmma atoms on plain arrays: 64 weight rows by kWidth tokens by 32 bytes of K.
+#pragma once
+
+#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED  // else the selectors quietly return a narrower atom
+#include <cute/arch/mma_sm90.hpp>
+#include <utility>
+
+#include "common/device.cuh"
+
+namespace moe {
+
+namespace gmma = cute::SM90::GMMA;
+
+// Describes rows of 128 bytes, swizzled in groups of eight.
+struct Descriptor {
+  uint32_t address;  // in shared memory, in units of 16 bytes
+
+  MOE_DEVICE static Descriptor of(const void* tile) {
+    return {cute::cast_smem_ptr_to_uint(tile) % (1 << 18) / 16};
+  }
+  MOE_DEVICE Descriptor operator+(int bytes) const { return {address + bytes / 16}; }
+  MOE_DEVICE operator uint64_t() const {
+    constexpr uint64_t kSwizzle128 = 1, kGroupStride = 1024 / 16;
+    return kSwizzle128 << 62 | kGroupStride << 32 | address;
+  }
+};
+
+// Uses the first kWidth / 2 of `sums`. Sum 4j + 2h + b of lane 4g + t of warp w is weight row
+// 16w + 8h + g, token 8j + 2t + b.
+template <class Operand, int kWidth, bool kTransposed = false>
+struct Wgmma {
+  using Shape = cute::Shape<cute::_64, cute::Int<kWidth>, cute::Int<32 / sizeof(Operand)>>;
+  using Sums = std::make_index_sequence<kWidth / 2>;
+
+  MOE_DEVICE static void multiply(Descriptor weights, Descriptor tokens, float* sums, bool add) {
+    constexpr auto kMajor = kTransposed ? gmma::Major::MN : gmma::Major::K;
+    using Atom = decltype(gmma::ss_op_selector<Operand, Operand, float, Shape, kMajor>());
+    issue<Atom>(Sums{}, sums, add, uint64_t{weights}, uint64_t{tokens});
+  }
+
+  MOE_DEVICE static void multiply(const uint4& weights, Descriptor tokens, float* sums, bool add) {
+    using Atom = decltype(gmma::rs_op_selector<Operand, Operand, float, Shape>());
+    issue<Atom>(Sums{}, sums, add, weights.x, weights.y, weights.z, weights.w, uint64_t{tokens});
+  }
+
+  // Keeps the compiler from moving ordinary uses of the sums across a wait or an arrive.
+  MOE_DEVICE static void pin(float* sums) {
+#pragma unroll
+    for (int i = 0; i < kWidth / 2; ++i) cute::warpgroup_fence_operand(sums[i]);
+  }
+
+ private:
+  template <class Atom, size_t... kIndex, class... Operands>
+  MOE_DEVICE static void issue(std::index_sequence<kIndex...>, float* sums, bool add,
+                               const Operands&... operands) {
+    Atom::fma(operands..., sums[kIndex]..., add ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
+  }
+};
+
+}  // namespace moe

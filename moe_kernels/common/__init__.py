@@ -1,0 +1,1 @@
+"""Checks, errors and small helpers that know nothing of experts or formats."""

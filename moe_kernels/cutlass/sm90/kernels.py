@@ -1,0 +1,91 @@
+"""Chooses the kernels that a problem is built with. The thresholds were measured on an H100."""
+
+from dataclasses import dataclass
+
+import torch
+
+from ...jit import args
+from ...spec.problems import LayerProblem
+from ...spec.projection import Projection
+from . import gemv
+from .gemv import Gemv
+
+SHORT_K = 1024  # up to this, down's y is large beside its weights
+LIGHT_ROWS = 80  # of an average expert: up to this, DRAM binds a layer and not the tensor cores
+COMBINED_Y_BYTES = 16e6  # a smaller y stays in L2 until a separate combine
+_WIDEST_K = 2048  # a shorter loop gains nothing from the widest tile
+_SPLIT_K = 4096  # from this on, down has few and long tiles
+_SPLIT_STEP = 2 * 128  # each half of K is whole stages of fp8
+_SPLIT_TOP_K = 8  # the combine holds both halves of every pair in registers
+_COMBINED_TOP_K = args.constant("kCombinedPairs")
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A tile kernel: `kTileRows` weight rows by at most `tile_n` tokens."""
+
+    tile_n: int
+    combines: bool = False  # down sums each token's rows itself, while they are in L2
+    splits: int = 1  # parts that down's K is cut into, for different tiles
+
+
+NARROW, MEDIUM, WIDE = Tiling(64), Tiling(128), Tiling(192)
+COMBINING, SPLIT = Tiling(64, combines=True), Tiling(128, splits=2)
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """All that one layer's library holds. It has GEMVs for both projections or for neither."""
+
+    up_tilings: tuple[Tiling, ...]
+    down_tilings: tuple[Tiling, ...]
+    up_gemvs: tuple[Gemv, ...] = ()
+    down_gemvs: tuple[Gemv, ...] = ()
+
+
+def multiplies_in_fp8(problem: LayerProblem) -> bool:
+    return problem.may_round_to_fp8(problem.w13) and problem.may_round_to_fp8(problem.w2)
+
+
+def is_decoded(weights: Projection, fp8: bool) -> bool:
+    """Whether the weights pass through registers on their way to the tensor cores."""
+    return weights.traits.is_quantized and not fp8
+
+
+def y_bytes(w2: Projection, rows: float, channels: int) -> float:
+    """Of down's output, where an average expert has so many `rows`."""
+    return 2 * rows * w2.experts * channels
+
+
+def legal_tilings(weights: Projection, fp8: bool) -> tuple[Tiling, ...]:
+    """Decoded weights and partial sums each take the registers of one step in width."""
+    return (NARROW, MEDIUM, WIDE)[: 3 - is_decoded(weights, fp8) - (weights.block is not None or fp8)]
+
+
+def tilings(weights: Projection, fp8: bool) -> tuple[Tiling, ...]:
+    """A narrow tile leaves more stages to small weights, and a wide one draws less from L2."""
+    legal = legal_tilings(weights, fp8)
+    return legal if is_decoded(weights, fp8) else legal[1 : None if weights.k >= _WIDEST_K else 2]
+
+
+def _special_down_tilings(problem: LayerProblem) -> tuple[Tiling, ...]:
+    w2, top_k, fp8 = problem.w2, problem.top_k, multiplies_in_fp8(problem)
+    large_y = w2.k <= SHORT_K and y_bytes(w2, LIGHT_ROWS, w2.n) >= COMBINED_Y_BYTES
+    if (
+        large_y and top_k <= _COMBINED_TOP_K and not is_decoded(w2, fp8)
+    ):  # decoding has no issue slots to spare
+        return (COMBINING,)
+    # A second y, and h's amax with its padding, fit the bytes of each row of h that fp8 leaves unused.
+    has_room = fp8 and 2 * w2.n + w2.k // 16 <= w2.k and top_k <= _SPLIT_TOP_K
+    # In fp16, a part of a sum could overflow where the whole does not.
+    may_cut = problem.dtype == torch.bfloat16 and not problem.batch_invariant
+    return (SPLIT,) if w2.k >= _SPLIT_K and w2.k % _SPLIT_STEP == 0 and has_room and may_cut else ()
+
+
+def layer_kernels(problem: LayerProblem) -> Kernels:
+    w13, w2, top_k, fp8 = problem.w13, problem.w2, problem.top_k, multiplies_in_fp8(problem)
+    up, down = tilings(w13, fp8), tilings(w2, fp8) + _special_down_tilings(problem)
+    # A GEMV sums in another order than tiles do.
+    if problem.batch_invariant or not (gemv.can_read(w13) and gemv.can_read(w2)):
+        return Kernels(up, down)
+    return Kernels(up, down, (gemv.choose(w13, top_k, down=False),), (gemv.choose(w2, top_k, down=True),))

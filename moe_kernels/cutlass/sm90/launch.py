@@ -1,0 +1,155 @@
+"""Packs a call's tensors into the structs of `csrc/sm90/args.hpp`, and launches."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ...common.checks import FLOATS, dtype_name
+from ...common.torch_internals import allocate, current_stream, free
+from ...jit import args
+from ...jit.library import Library
+from ...spec.family import Stacks
+from ...spec.problems import LayerProblem, MatmulProblem
+from ...spec.tokens import Chosen, Grouped, Scored
+from ...spec.workspace import workspace_bytes
+from . import schedule as rules
+from . import source
+from .gemv import Gemv
+from .kernels import Kernels, layer_kernels, tilings
+
+_DTYPES = {dtype: args.enum("Dtype")[dtype_name(dtype)] for dtype in FLOATS}
+_routing, _schedule = args.packer("RoutingArgs"), args.packer("Schedule")
+_layer, _matmul = args.packer("LayerArgs", "Weights"), args.packer("MatmulArgs", "Weights")
+
+
+def _sms(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
+@dataclass(slots=True)
+class Plan:
+    tokens: int
+    map_size: int
+    scratch_bytes: int
+    schedule: bytes
+
+
+class LayerPacker:
+    """Needs no GPU, and of a tensor only its shape, dtype and address: JAX's calls are packed here too."""
+
+    def __init__(self, problem: LayerProblem, sms: int, kernels: Kernels | None = None) -> None:
+        self.problem, self.kernels, self._sms = problem, kernels or layer_kernels(problem), sms
+        self.source = source.layer_source(problem, self.kernels)
+        self._plans: dict[tuple[int, int], Plan] = {}
+
+    def schedule(self, tokens: int, global_experts: int = 0) -> rules.Schedule:
+        return rules.schedule(self.problem, self.kernels, tokens, self._sms, global_experts)
+
+    def describe(self, tokens: int) -> str:
+        return str(self.schedule(tokens))
+
+    def plan(self, tokens: Scored | Chosen) -> Plan:
+        key = tokens.x.shape[0], 0 if tokens.expert_map is None else tokens.expert_map.shape[0]
+        return self._plans.get(key) or self._plans.setdefault(key, self._new_plan(*key))
+
+    def _new_plan(self, tokens: int, map_size: int) -> Plan:
+        problem, kernels, schedule = self.problem, self.kernels, self.schedule(tokens, map_size)
+        up, down, shared = schedule.up, schedule.down, (0, 0)
+        if isinstance(up, Gemv) and isinstance(down, Gemv):
+            shared = rules.gemv_shared_bytes(problem, up, down, tokens, self._sms)
+        packed = _schedule(
+            gemv=(gemv := isinstance(up, Gemv)),
+            up_variant=(kernels.up_gemvs if gemv else kernels.up_tilings).index(up),
+            down_variant=(kernels.down_gemvs if gemv else kernels.down_tilings).index(down),
+            up_shared_bytes=shared[0],
+            down_shared_bytes=shared[1],
+            **schedule.settings(),
+        )
+        return Plan(tokens, map_size, workspace_bytes(problem.w13, problem.w2, tokens, problem.top_k), packed)
+
+    def pack(
+        self, tokens: Scored | Chosen, weights: Stacks, out: Any, plan: Plan, scratch: int, stream: int
+    ) -> bytes:
+        """`scratch` is an address."""
+        logits = bias = ids = chosen = None
+        if isinstance(tokens, Scored):
+            logits, bias, dtype = tokens.logits, tokens.score_bias, tokens.logits.dtype
+        else:
+            ids, chosen, dtype = tokens.ids, tokens.weights, tokens.weights.dtype
+        routing = _routing(
+            logits=logits,
+            score_bias=bias,
+            ids=ids,
+            weights=chosen,
+            dtype=_DTYPES[dtype],
+            id_bytes=0 if ids is None else ids.itemsize,
+            expert_map=tokens.expert_map,
+            map_size=plan.map_size,
+        )
+        return _layer(
+            stream=stream,
+            sms=self._sms,
+            x=tokens.x,
+            out=out,
+            tokens=plan.tokens,
+            scratch=scratch,
+            scratch_bytes=plan.scratch_bytes,
+            routing=routing,
+            w13=weights[0],
+            w2=weights[1],
+            schedule=plan.schedule,
+        )
+
+
+class Layer(LayerPacker):
+    def __init__(self, problem: LayerProblem, kernels: Kernels | None = None) -> None:
+        super().__init__(problem, _sms(problem.device), kernels)
+        self._gpu, self._library = problem.device.index, Library(self.source, problem.device)
+
+    def __call__(
+        self, tokens: Scored | Chosen, weights: Stacks, out: torch.Tensor, workspace: torch.Tensor | None
+    ) -> None:
+        plan, stream = self.plan(tokens), current_stream(self._gpu)
+        if workspace is not None:
+            return self._library.run(self.pack(tokens, weights, out, plan, workspace.data_ptr(), stream))
+        scratch = allocate(plan.scratch_bytes, stream)  # from torch's cache, or a graph's pool
+        try:
+            self._library.run(self.pack(tokens, weights, out, plan, scratch, stream))
+        finally:
+            free(scratch)
+
+
+class MatmulPacker:
+    def __init__(self, problem: MatmulProblem, sms: int) -> None:
+        self.problem, self.tilings = problem, tilings(problem.weights, fp8=False)
+        self.source, self._sms = source.matmul_source(problem, self.tilings), sms
+        self._plan = functools.lru_cache(4096)(self._choose)
+
+    def _choose(self, rows: int) -> tuple[int, bool]:
+        each = rows / self.problem.weights.experts
+        return self.tilings.index(rules.choose_tiling(self.tilings, each)), rules.reads_weights_once(each)
+
+    def pack(self, tokens: Grouped, weights: Stacks, out: torch.Tensor, stream: int) -> bytes:
+        variant, read_once = self._plan(rows := tokens.x.shape[0])
+        return _matmul(
+            stream=stream,
+            sms=self._sms,
+            a=tokens.x,
+            out=out,
+            rows=rows,
+            ends=tokens.ends,
+            weights=weights[0],
+            variant=variant,
+            weights_read_once=read_once,
+        )
+
+
+class Matmul(MatmulPacker):
+    def __init__(self, problem: MatmulProblem) -> None:
+        super().__init__(problem, _sms(problem.device))
+        self._gpu, self._library = problem.device.index, Library(self.source, problem.device)
+
+    def __call__(self, tokens: Grouped, weights: Stacks, out: torch.Tensor, workspace: None) -> None:
+        self._library.run(self.pack(tokens, weights, out, current_stream(self._gpu)))

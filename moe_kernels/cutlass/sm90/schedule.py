@@ -1,0 +1,133 @@
+"""Chooses the kernels and settings that serve a token count. The thresholds were measured on an H100.
+
+`rows` are always those of an average expert.
+"""
+
+from dataclasses import dataclass
+
+from ...common.memory import ceil_div
+from ...jit import args
+from ...spec.problems import LayerProblem
+from ...spec.projection import Projection
+from . import gemv
+from . import kernels as built
+from .gemv import Gemv
+from .kernels import COMBINING, LIGHT_ROWS, MEDIUM, NARROW, SPLIT, WIDE, Kernels, Tiling, y_bytes
+
+_TILE_ROWS = args.constant("kTileRows")
+_ONE_TILE_ROWS = 40  # up to this, nearly every expert is one narrow tile wide
+_LEAST_ROWS = {NARROW: 0, MEDIUM: _ONE_TILE_ROWS, WIDE: 384}  # the widest needs two full tiles to gain
+_SHORTEST_K_BYTES = 256  # two stages, beside which y is at its largest
+_SWEEP_BYTES, _MAX_SWEEP_BYTES = 2.5e6, 10e6  # of y: what a sweep aims at, and the most that stays in L2
+_KEPT_Y_BYTES = 40e6  # this much stays in L2 if the weights leave it first
+_DISCARDED_Y_BYTES = 3e6, 64e6  # less is not worth the 0.7 us that it takes, and more has mostly left L2
+_SPLIT_WAVES = 5  # with more waves of tiles, the last one's idle SMs cost less than a second y
+_OVERLAP_WAVES, _DECODED_OVERLAP_WAVES = 32, 7  # overlap stalls each tile a little, most where it decodes
+_GUESS_ROWS, _GUESS_TILES = 0.25, 32  # enough experts have tokens, and the first wave covers several
+
+# A limit on the stages in flight shortens DRAM's queues, but costs time if a few long tiles run last.
+_IN_FLIGHT, _DECODED_IN_FLIGHT = 2, 3  # enough to saturate DRAM; decoded weights have smaller stages
+_DECODED_LIMIT_K, _DECODED_LIMIT_ROWS = 2048, 32  # tiles are short, and DRAM binds them and not the decode
+_LIMIT_ROWS, _LIMIT_EXPERTS = 24, 32  # up has gathers that wait in those queues, and many tiles
+_BUSY_SWEEP_BYTES, _SHORTEST_BUSY_SWEEP_BYTES = 6e6, 3.5e6  # beyond, combiners fall behind and y leaves L2
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The kernels of one call, and settings for tiles. Neither those nor tile N affect the result."""
+
+    up: Tiling | Gemv
+    down: Tiling | Gemv
+    overlap: bool = False  # down starts on the experts that up has finished, and fills up's last wave
+    guess_first_tile: bool = False  # up prefetches weights while the plan is made
+    weights_read_once: bool = False  # they are the first to leave L2, as always in a down that combines
+    discard_scratch: bool = False  # the combine drops it from L2 unwritten
+    up_stages_in_flight: int = 0  # 0: no limit
+    down_stages_in_flight: int = 0
+    sweep_width: int = 0  # the weight tiles that a down which combines takes of each expert in turn
+
+    def settings(self) -> dict[str, int]:
+        return {name: value for name, value in vars(self).items() if name not in ("up", "down")}
+
+    def __str__(self) -> str:
+        settings = (f"{name} {value}" for name, value in self.settings().items() if value)
+        named = (setting.removesuffix(" True").replace("_", " ") for setting in settings)
+        return ", ".join([f"up {self.up}", f"down {self.down}", *named])
+
+
+def choose_tiling(choices: tuple[Tiling, ...], rows: float) -> Tiling:
+    plain = [tiling for tiling in choices if tiling in _LEAST_ROWS]
+    return next((tiling for tiling in reversed(plain) if rows >= _LEAST_ROWS[tiling]), plain[0])
+
+
+def reads_weights_once(rows: float) -> bool:
+    """One policy serves all experts: a mixture evicts the halves of lines that TMA has prefetched."""
+    return rows <= _ONE_TILE_ROWS
+
+
+def gemv_shared_bytes(problem: LayerProblem, up: Gemv, down: Gemv, tokens: int, sms: int) -> tuple[int, int]:
+    pairs = tokens * problem.top_k
+    return up.shared_bytes(problem.w13, tokens, pairs, sms), down.shared_bytes(problem.w2, pairs, pairs, sms)
+
+
+def gemvs_serve(problem: LayerProblem, up: Gemv, down: Gemv, tokens: int, sms: int) -> bool:
+    return gemv.fits(tokens, problem.top_k, gemv_shared_bytes(problem, up, down, tokens, sms))
+
+
+def _has_shortest_k(w2: Projection) -> bool:
+    return w2.k * w2.dtype.itemsize <= _SHORTEST_K_BYTES
+
+
+def _gains_by_combining(w2: Projection, rows: float) -> bool:
+    # Wider experts read their weights twice, which only the shortest K makes up for.
+    few_rows = rows <= LIGHT_ROWS if _has_shortest_k(w2) else reads_weights_once(rows)
+    stays_in_l2 = y_bytes(w2, rows, _TILE_ROWS) <= _MAX_SWEEP_BYTES
+    return few_rows and stays_in_l2 and y_bytes(w2, rows, w2.n) >= built.COMBINED_Y_BYTES
+
+
+def _stages_in_flight(problem: LayerProblem, rows: float, combines: bool) -> tuple[int, int]:
+    """Of up and down."""
+    w13, w2, shortest = problem.w13, problem.w2, _has_shortest_k(problem.w2)
+    if built.is_decoded(w13, built.multiplies_in_fp8(problem)):
+        return _DECODED_IN_FLIGHT * (w13.k <= _DECODED_LIMIT_K and rows < _DECODED_LIMIT_ROWS), 0
+    queues = _LIMIT_ROWS <= rows <= LIGHT_ROWS and w13.experts >= _LIMIT_EXPERTS
+    up = _IN_FLIGHT * (queues and not (combines and shortest))
+    busy = _SHORTEST_BUSY_SWEEP_BYTES if shortest else _BUSY_SWEEP_BYTES
+    if combines and y_bytes(w2, rows, _TILE_ROWS) > busy:
+        return up, 1
+    return up, _IN_FLIGHT * (w2.k <= built.SHORT_K and rows <= MEDIUM.tile_n)
+
+
+def schedule(
+    problem: LayerProblem, kernels: Kernels, tokens: int, sms: int, global_experts: int = 0
+) -> Schedule:
+    """`global_experts` counts those of other ranks too, if there are any."""
+    if kernels.up_gemvs and gemvs_serve(problem, kernels.up_gemvs[0], kernels.down_gemvs[0], tokens, sms):
+        return Schedule(kernels.up_gemvs[0], kernels.down_gemvs[0])
+    w13, w2 = problem.w13, problem.w2
+    rows = tokens * problem.top_k / max(w2.experts, global_experts)
+    up, down = choose_tiling(kernels.up_tilings, rows), choose_tiling(kernels.down_tilings, rows)
+
+    def waves(weights: Projection, tiling: Tiling) -> float:
+        parts = weights.experts * max(min(rows, 1), rows / tiling.tile_n)
+        return parts * ceil_div(weights.n, _TILE_ROWS) / sms
+
+    # On a shard, the few warps that combine would go through mostly empty tokens.
+    if COMBINING in kernels.down_tilings and global_experts <= w2.experts and _gains_by_combining(w2, rows):
+        down = COMBINING
+    elif SPLIT in kernels.down_tilings and rows > NARROW.tile_n and waves(w2, down) <= _SPLIT_WAVES:
+        down = SPLIT
+    y, decoded = y_bytes(w2, rows, w2.n), built.is_decoded(w13, built.multiplies_in_fp8(problem))
+    keeps_y = rows <= LIGHT_ROWS and (down.combines or y <= _KEPT_Y_BYTES)  # worth a few second reads
+    up_in_flight, down_in_flight = _stages_in_flight(problem, rows, down.combines)
+    return Schedule(
+        up,
+        down,
+        overlap=waves(w13, up) <= (_DECODED_OVERLAP_WAVES if decoded else _OVERLAP_WAVES),
+        guess_first_tile=_GUESS_ROWS <= rows <= MEDIUM.tile_n and w13.n <= _GUESS_TILES * _TILE_ROWS,
+        weights_read_once=reads_weights_once(rows) or keeps_y,
+        discard_scratch=down.combines or _DISCARDED_Y_BYTES[0] <= y <= _DISCARDED_Y_BYTES[1],
+        up_stages_in_flight=up_in_flight,
+        down_stages_in_flight=down_in_flight,
+        sweep_width=max(1, round(_SWEEP_BYTES / y_bytes(w2, rows, _TILE_ROWS))) if down.combines else 0,
+    )

@@ -1,0 +1,75 @@
+"""Which problems the Hopper kernels serve. Needs no GPU."""
+
+import torch
+
+from ...common.errors import Declined
+from ...formats import fragments
+from ...formats.base import CHECKPOINT
+from ...jit import args
+from ...spec.problems import LayerProblem, MatmulProblem
+from ...spec.projection import Projection
+from ..specs import byte_strides, is_transposed, policy
+
+_MAX_GROUPS = args.constant("kMaxGroups")
+_MAX_FP8_CHANNELS = 1 << 27  # the padding of their scales fits the fixed part of the workspace
+_MAX_SIDE = 1 << 18  # keeps indices of channels, scales and tiles within 32 bits
+
+
+def _require(condition: object, reason: str) -> None:
+    if not condition:
+        raise Declined(reason)
+
+
+def check_weights(name: str, weights: Projection, dtype: torch.dtype, gated: bool) -> None:
+    _require(dtype in (torch.bfloat16, torch.float16), f"it takes bf16 or fp16 activations, not {dtype}")
+    policy(weights)
+    step, channels = 16 // weights.dtype.itemsize, weights.n // (1 + gated)
+    _require(
+        channels % step == 0 and weights.k % step == 0,
+        f"{name} maps {weights.k} to {channels} channels, which must be multiples of {step}; pad with zeros",
+    )
+    _require(max(weights.n, weights.k) <= _MAX_SIDE, f"{name} is wider than its limit of {_MAX_SIDE}")
+    _require(weights.experts * weights.n < 2**31, f"{name} has more than its limit of 2^31 rows in all")
+    if weights.traits.repacking:
+        _require(weights.layout != CHECKPOINT, f"it reads FP4 only when repacked; call {name}.prepare()")
+        _require(
+            weights.layout == fragments.LAYOUT or dtype == torch.bfloat16,
+            f"the block scales of {name} are too far apart to decode exactly in fp16; use bf16 activations",
+        )
+    _require(gated or not weights.interleaved, f"{name} is interleaved, but the activation has no gate")
+    readable = not is_transposed(weights) or (
+        weights.strides[1] == 1 and not weights.traits.is_quantized and not weights.interleaved
+    )
+    _require(
+        readable
+        and weights.aligned
+        and all(stride > 0 and stride % 16 == 0 for stride in byte_strides(weights)),
+        f"it cannot read {name} with strides {weights.strides} at this address; pass a contiguous copy",
+    )
+    if weights.block is not None:
+        rows, columns = weights.block
+        _require(
+            rows % (32 if weights.interleaved else 16) == 0 and (columns in (32, 64) or columns % 128 == 0),
+            f"it cannot apply the {rows}x{columns} block scales of {name}",
+        )
+
+
+def check_layer(problem: LayerProblem) -> None:
+    check_weights("w13", problem.w13, problem.dtype, problem.activation.gated)
+    check_weights("w2", problem.w2, problem.dtype, gated=False)
+    _require(
+        problem.w2.traits.low_precision != "fp8" or problem.w2.experts * problem.w2.k <= _MAX_FP8_CHANNELS,
+        f"its experts have more than its limit of {_MAX_FP8_CHANNELS} intermediate channels in all",
+    )
+    if problem.routing is not None and problem.routing.top_groups < problem.routing.groups:
+        groups = problem.routing.groups
+        _require(groups <= _MAX_GROUPS, f"it routes over at most {_MAX_GROUPS} groups, not {groups}")
+
+
+def check_matmul(problem: MatmulProblem) -> None:
+    check_weights("b", problem.weights, problem.dtype, problem.activation.gated)
+    _require(problem.out_dtype == problem.dtype, f"it writes {problem.dtype} like a, not {problem.out_dtype}")
+
+
+def check(problem: LayerProblem | MatmulProblem) -> None:
+    check_layer(problem) if isinstance(problem, LayerProblem) else check_matmul(problem)

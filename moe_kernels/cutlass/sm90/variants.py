@@ -1,0 +1,85 @@
+"""The schedules that the tuner may try beside the default, and the kernel that runs one. Needs no GPU."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+from ...common.errors import Declined
+from ...spec.problems import LayerProblem
+from . import launch
+from . import schedule as rules
+from .gemv import WARPS, Gemv
+from .kernels import Kernels, Tiling, layer_kernels, legal_tilings, multiplies_in_fp8
+from .schedule import Schedule
+
+
+def _other_gemvs(default: Gemv) -> tuple[Gemv, ...]:
+    """None has a split without work, since the default has none."""
+    half, splits = default.unroll // 2, default.splits
+    shapes = [(default.unroll, max(1, splits // 2)), (half, splits), (half, min(2 * splits - 1, WARPS))]
+    return tuple(dict.fromkeys((default, *(Gemv(*shape) for shape in shapes))))
+
+
+def libraries(problem: LayerProblem) -> list[Kernels]:
+    """The default one, then one with more tilings and one with more GEMVs: either may fail alone."""
+    default, fp8 = layer_kernels(problem), multiplies_in_fp8(problem)
+    up = tuple(dict.fromkeys(legal_tilings(problem.w13, fp8) + default.up_tilings))
+    down = tuple(dict.fromkeys(legal_tilings(problem.w2, fp8) + default.down_tilings))
+    found = [default, dataclasses.replace(default, up_tilings=up, down_tilings=down)]
+    if default.up_gemvs:
+        gemvs = _other_gemvs(default.up_gemvs[0]), _other_gemvs(default.down_gemvs[0])
+        found.append(dataclasses.replace(default, up_gemvs=gemvs[0], down_gemvs=gemvs[1]))
+    return list(dict.fromkeys(found))
+
+
+def library_with(problem: LayerProblem, schedule: Schedule) -> Kernels:
+    for kernels in libraries(problem):
+        if (schedule.up in kernels.up_tilings and schedule.down in kernels.down_tilings) or (
+            schedule.up in kernels.up_gemvs and schedule.down in kernels.down_gemvs
+        ):
+            return kernels
+    raise Declined(f"this layer has no kernels for {schedule}")
+
+
+def _serves(problem: LayerProblem, schedule: Schedule, tokens: int, sms: int) -> bool:
+    if not isinstance(schedule.up, Gemv) or not isinstance(schedule.down, Gemv):
+        return True
+    return rules.gemvs_serve(problem, schedule.up, schedule.down, tokens, sms)
+
+
+def neighbours(problem: LayerProblem, schedule: Schedule, tokens: int, sms: int) -> Iterator[dict[str, Any]]:
+    """Changes of one field of `schedule`. Whether GEMVs or tiles serve counts as one."""
+    kernels, is_gemv = libraries(problem), isinstance(schedule.up, Gemv)
+    for side in ("up", "down"):
+        held = (getattr(library, f"{side}_{'gemvs' if is_gemv else 'tilings'}") for library in kernels)
+        for variant in dict.fromkeys(variant for variants in held for variant in variants):
+            if _serves(problem, dataclasses.replace(schedule, **{side: variant}), tokens, sms):
+                yield {side: variant}
+    if is_gemv:
+        yield vars(rules.schedule(problem, dataclasses.replace(kernels[0], up_gemvs=()), tokens, sms))
+    else:
+        yield from ({name: not on} for name, on in schedule.settings().items() if isinstance(on, bool))
+
+
+def from_json(fields: dict[str, Any]) -> Schedule:
+    """The inverse of `dataclasses.asdict`. Raises TypeError or KeyError for anything else."""
+    kind = Tiling if "tile_n" in fields["up"] else Gemv
+    switches = {name: value for name, value in fields.items() if name not in ("up", "down")}
+    if not all(
+        isinstance(n, int) for part in (fields["up"], fields["down"], switches) for n in part.values()
+    ):
+        raise TypeError(f"expected integers and switches, got {fields}")
+    return Schedule(kind(**fields["up"]), kind(**fields["down"]), **switches)
+
+
+class Pinned(launch.Layer):
+    """A layer that keeps to one schedule, for up to `tokens` tokens."""
+
+    def __init__(self, problem: LayerProblem, schedule: Schedule, tokens: int) -> None:
+        super().__init__(problem, library_with(problem, schedule))
+        if not _serves(problem, schedule, tokens, self._sms):
+            raise Declined(f"{schedule} cannot serve {tokens} tokens")
+        self._schedule = schedule
+
+    def schedule(self, tokens: int, global_experts: int = 0) -> Schedule:
+        return self._schedule

@@ -1,0 +1,78 @@
+"""The record that describes a weight format to the rest of the package."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ..common.checks import check_tensor
+from .fragments import Fragments
+from .scales import GROUP_SCALES, Scaling
+
+CHECKPOINT = "checkpoint"  # the layout in which weights arrive and leave
+TENSOR_NAMES = ("data", "scale", "global_scale", "bias", "input_scale")
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Format:
+    """A weight is its code, times any group scale, times any float scale.
+
+    Kernels apply a group scale while they decode, and a float scale to their sums.
+    """
+
+    name: str
+    dtypes: tuple[torch.dtype, ...]  # that `data` may have; packed codes are kept as the last
+    tensors: tuple[str, ...] = ("data", "scale")  # that a checkpoint must have
+    options: tuple[str, ...] = ()  # the constructor's others, beside `bias` and `interleaved`
+    check_others: Callable[..., dict[str, Any]] | None = None  # (shape, device, all but codes and groups)
+
+    codes: str = "native"  # the dtype tells their values; or else what Triton and JAX are to decode
+    packing: int = 1  # codes in an element of `data`
+    decode_codes: Callable[[torch.Tensor], torch.Tensor] = torch.Tensor.float
+    group: int = 1  # columns under one group scale, which is `scale`
+    group_scale: str | None = None  # its type, from `GROUP_SCALES`
+    float_scale: str | None = None  # the name of the float32 tensor, whose shape is a `Scaling`
+
+    variants: Mapping[str, Scaling] = field(default_factory=dict)  # as `quantize` names them
+    encode: Callable[[torch.Tensor, Scaling], dict[str, torch.Tensor]] | None = None  # float32 [N, K]
+    repacking: Fragments | None = None  # if our CUDA kernels want another layout
+    low_precision: str | None = None  # of activations that tensor cores can multiply its codes by
+    policy: tuple[str, str] | None = None  # a header in `csrc/formats/`, and its type with gaps to fill
+    cutlass_type: str | None = None  # of a block-scaled operand of CUTLASS's stock kernels
+
+    @property
+    def is_quantized(self) -> bool:
+        return "scale" in self.tensors
+
+    @property
+    def layouts(self) -> tuple[str, ...]:
+        return CHECKPOINT, *(self.repacking.layouts if self.repacking else ())
+
+    def check(self, data: torch.Tensor, **others: Any) -> dict[str, Any]:
+        """A stack's shape and tensors, as `ExpertWeights` holds them, from any form that a user may give."""
+        check_tensor("data", data, self.dtypes, ("experts", "N", "K" if self.packing == 1 else "K/2"))
+        shape = experts, n, k = (*data.shape[:2], data.shape[2] * self.packing)
+        if k % self.group:
+            raise ValueError(f"data: expected K to be a multiple of {self.group}, got {k}")
+        allowed = self.tensors[1:] + self.options
+        if surplus := [name for name, value in others.items() if value is not None and name not in allowed]:
+            raise ValueError(f"{surplus[0]}: {self.name} weights have none")
+        others = {name: others.get(name) for name in allowed}
+        fields = {
+            "shape": shape,
+            "data": data.detach().view(self.dtypes[-1]) if self.packing > 1 else data.detach(),
+        }
+        if self.group_scale is not None:
+            scale, dtypes = others.pop("scale"), GROUP_SCALES[self.group_scale].dtypes
+            check_tensor("scale", scale, dtypes, (experts, n, k // self.group), data.device)
+            fields["scale"] = scale.detach().view(dtypes[0]).contiguous()
+        return fields | (self.check_others(shape, data.device, **others) if self.check_others else {})
+
+    def decode(self, data: torch.Tensor, scale: torch.Tensor | None) -> torch.Tensor:
+        """One matrix in float32, before its float scale."""
+        values = self.decode_codes(data)
+        if self.group_scale is None or scale is None:
+            return values
+        scale = GROUP_SCALES[self.group_scale].decode(scale)
+        return (values.unflatten(1, (-1, self.group)) * scale[..., None]).flatten(1)

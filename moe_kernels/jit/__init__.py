@@ -1,0 +1,1 @@
+"""Turns C++ sources into loaded libraries: toolchain, builds, cache and prebuilt folders."""

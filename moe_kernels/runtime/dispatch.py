@@ -1,0 +1,156 @@
+"""Asks each family of kernels in turn whether it can serve, and keeps the reasons of those that cannot."""
+
+import contextlib
+import dataclasses
+import functools
+import importlib
+import os
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+import torch
+
+from ..common.checks import check_choice
+from ..common.errors import Declined, FallbackWarning
+from ..common.memory import made_current
+from ..formats.base import CHECKPOINT
+from ..spec.family import Family
+from ..spec.problems import LayerProblem
+from ..spec.weights import ExpertWeights, as_checkpoint
+from . import tuned
+
+# The back ends, fastest first, and the modules that hold their families. Each is imported when first asked.
+_FAMILIES = {
+    "cutlass": ("cutlass.sm90", "cutlass.stock.blackwell", "cutlass.stock.family"),
+    "triton": ("triton",),
+    "torch": ("reference",),
+}
+BACKENDS = tuple(_FAMILIES)
+_REQUESTS = ("auto", *BACKENDS)
+_kernels: dict[tuple[Family, Any], Any] = {}
+
+Served = TypeVar("Served")
+
+
+@dataclass(frozen=True)
+class Choice(Generic[Served]):
+    backend: str
+    served: Served
+    declined: dict[str, str]  # the reason of each faster back end
+
+
+def resolve(backend: str, *, has_triton: bool = True) -> str:
+    """MOE_KERNELS_BACKEND stands in for "auto". Set to triton, it does not break calls that Triton lacks."""
+    if backend != "auto":
+        check_choice("backend", backend, _REQUESTS)
+    elif forced := os.environ.get("MOE_KERNELS_BACKEND"):
+        check_choice("MOE_KERNELS_BACKEND", forced, _REQUESTS)
+        return "torch" if forced == "triton" and not has_triton else forced
+    return backend
+
+
+def or_slower(backend: str) -> str:
+    """A request like "auto" that passes over the back ends which have already declined."""
+    return "auto" if backend == BACKENDS[0] else f"{backend}+"
+
+
+def _candidates(request: str) -> tuple[str, ...]:
+    """A request comes from `resolve` or `or_slower`. Exported programs store it."""
+    if request == "auto":
+        return BACKENDS
+    return BACKENDS[BACKENDS.index(request[:-1]) :] if request.endswith("+") else (request,)
+
+
+def _families(backend: str) -> list[Family]:
+    try:
+        return [importlib.import_module(f"..{name}", __package__).FAMILY for name in _FAMILIES[backend]]
+    except ImportError as error:
+        raise Declined(f"{error}; install it") from error
+
+
+def _ask_families(backend: str, kind: type, device: torch.device, ask: Callable[[Family], Served]) -> Served:
+    """The reason that counts is that of the first family which is meant for this chip."""
+    if not (able := [family for family in _families(backend) if kind in family.kernels]):
+        raise Declined("it has no kernel for this call")
+    refusals = []
+    for family in able:
+        try:
+            if family.wrong_chip(device) is None:
+                return ask(family)
+        except Declined as reason:
+            refusals.append(reason)
+    raise refusals[0] if refusals else Declined(able[0].wrong_chip(device))
+
+
+def first(
+    request: str, kind: type, device: torch.device, ask: Callable[[str, Family], Served]
+) -> Choice[Served]:
+    """The answer of the first family that has kernels for this `kind` of problem, and does not decline."""
+    declined: dict[str, str] = {}
+    for backend in _candidates(request):
+        try:
+            with made_current(device):
+                served = _ask_families(backend, kind, device, functools.partial(ask, backend))
+        except Declined as reason:
+            declined[backend] = str(reason)
+            continue
+        if declined and device.type == "cuda":
+            reasons = "; ".join(f"{other}: {reason}" for other, reason in declined.items())
+            _warn_once(f"moe_kernels falls back to its {backend} back end ({reasons})")
+        return Choice(backend, served, declined)
+    raise Declined(f"the {backend} back end cannot serve this: {declined[backend]}")
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, FallbackWarning, stacklevel=2)
+
+
+def _build(problem: Any, family: Family) -> Any:
+    if (key := (family, problem)) not in _kernels:
+        family.check(problem)
+        kernel = _kernels.setdefault(key, family.kernels[type(problem)](problem))
+        if isinstance(
+            problem, LayerProblem
+        ):  # one that routes also takes the caller's ids, which saves a build
+            _kernels.setdefault((family, dataclasses.replace(problem, routing=None)), kernel)
+    return _kernels[key]
+
+
+def untuned_kernel(problem: Any, backend: str) -> Any:
+    return _ask_families(backend, type(problem), problem.device, functools.partial(_build, problem))
+
+
+def kernel(problem: Any, request: str) -> Choice[Any]:
+    def ask(backend: str, family: Family) -> Any:
+        default = _build(problem, family)
+        if isinstance(problem, LayerProblem):
+            return tuned.apply(problem, default, backend, _candidates(request), untuned_kernel)
+        return default
+
+    return first(request, type(problem), problem.device, ask)
+
+
+def prepare_layer(
+    problem: LayerProblem, w13: ExpertWeights, w2: ExpertWeights, request: str
+) -> Choice[tuple[ExpertWeights, ExpertWeights]]:
+    """Both projections in the layout of the first family that serves the whole layer."""
+
+    def ask(backend: str, family: Family) -> tuple[ExpertWeights, ExpertWeights]:
+        if backend != "torch" and CHECKPOINT not in (w13.layout, w2.layout):  # torch reads any, but slowly
+            with contextlib.suppress(Declined):
+                _build(problem, family)
+                return w13, w2
+        up, down = (family.prepare(as_checkpoint(weights))._loaded() for weights in (w13, w2))
+        _build(dataclasses.replace(problem, w13=up.spec(), w2=down.spec()), family)
+        return up, down
+
+    return first(request, LayerProblem, problem.device, ask)
+
+
+def prepare_weights(weights: ExpertWeights, backend: str) -> ExpertWeights:
+    """`backend` is as the user gave it."""
+    plain = as_checkpoint(weights)
+    return first(resolve(backend), LayerProblem, plain.device, lambda _, family: family.prepare(plain)).served

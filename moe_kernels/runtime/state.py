@@ -1,0 +1,239 @@
+"""A layer's weights over a module's life: prepared, moved, cast, copied, pickled, saved and reloaded.
+
+The buffers `w13_data`, `w13_scale`, ..., `w2_data`, ... and `score_bias` own the tensors, in the
+layout of the back end. Whatever leaves the module is in the checkpoint layout.
+"""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from operator import is_
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from ..common.checks import FLOATS, check_tensor
+from ..common.errors import Declined
+from ..common.memory import has_values
+from ..formats.base import CHECKPOINT, TENSOR_NAMES
+from ..spec.problems import Options, layer_problem
+from ..spec.routing import Routing
+from ..spec.weights import ExpertWeights, as_checkpoint
+from . import dispatch
+from .runner import Runner, layer_runner
+
+_NAMES = (*(f"{side}_{name}" for side in ("w13", "w2") for name in TENSOR_NAMES), "score_bias")
+_BITS = {1: torch.uint8, 4: torch.int32}  # by element size
+
+
+class Parts(NamedTuple):
+    w13: ExpertWeights
+    w2: ExpertWeights
+    routing: Routing
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        named = {f"w13_{name}": tensor for name, tensor in self.w13.tensors().items()}
+        named |= {f"w2_{name}": tensor for name, tensor in self.w2.tensors().items()}
+        return named if self.routing.bias is None else named | {"score_bias": self.routing.bias}
+
+    def holding(self, tensors: Mapping[str, Any]) -> "Parts":
+        """The same descriptions around other tensors, unchecked."""
+        w13, w2 = (
+            dataclasses.replace(weights, **{name: tensors[f"{side}_{name}"] for name in weights.tensors()})
+            for side, weights in (("w13", self.w13), ("w2", self.w2))
+        )
+        if self.routing.bias is None:
+            return Parts(w13, w2, self.routing)
+        return Parts(w13, w2, dataclasses.replace(self.routing, bias=tensors["score_bias"]))
+
+    def as_checkpoint(self) -> "Parts":
+        return Parts(as_checkpoint(self.w13), as_checkpoint(self.w2), self.routing)
+
+    def is_castable(self, name: str) -> bool:
+        """Dense weights and biases follow the module's dtype; codes and scales keep theirs."""
+        side, _, field = name.partition("_")
+        return side != "score" and (field == "bias" or getattr(self, side)._token_dtype is not None)
+
+
+def _without_cast(convert: Callable[[torch.Tensor], torch.Tensor], tensor: torch.Tensor) -> torch.Tensor:
+    """Shows `convert` integers, which it does not cast, in too few dimensions for a memory format."""
+    bits = tensor.view(_BITS[tensor.element_size()]).flatten(0, max(0, tensor.dim() - 3))
+    converted = convert(bits)
+    if converted is bits or converted.dtype != bits.dtype:  # `Module.type` casts even integers
+        return tensor.to(converted.device)
+    return converted.view(tensor.dtype).view(tensor.shape)
+
+
+def _as_loaded(weights: ExpertWeights) -> ExpertWeights:
+    """Tensors from outside go through their format's constructor, which checks and normalises them."""
+    tensors = weights.tensors()
+    return weights._checked(weights.format, block=weights.block, interleaved=weights.interleaved, **tensors)
+
+
+class ExpertState(nn.Module):
+    """The part of `FusedMoE` that owns its weights, and the runners that are bound to them."""
+
+    def __init__(self, parts: Parts, options: Options, experts: int, dtype: torch.dtype) -> None:
+        """`experts` and `dtype` are the width of the logits and the dtype of the tokens to get ready for."""
+        super().__init__()
+        self._requested, self._options = options.backend, options
+        self._usual_experts, self._usual_dtype = experts, dtype
+        self._prepare(parts, must_serve=True)
+
+    def _usual_call(self, parts: Parts) -> tuple[torch.dtype, int, int]:
+        """dtype, top_k, and the width of the logits or 0 if the layer cannot route over those."""
+        routing, experts = parts.routing, self._usual_experts
+        dtype = parts.w13._token_dtype or parts.w2._token_dtype or self._usual_dtype
+        size, rest = divmod(experts, routing.groups)
+        fits = not rest and size * routing.top_groups >= routing.top_k
+        return dtype, routing.top_k, experts if fits else 0
+
+    def _prepare(self, parts: Parts, *, must_serve: bool = False) -> None:
+        """Chooses a back end for `parts` and takes them over. Changes nothing if it raises.
+
+        A layer may rest where its named back end cannot serve, as on the CPU: then only a call raises.
+        """
+        w13, w2, routing = parts
+        dtype, top_k, experts = self._usual_call(parts)
+        if routing.bias is not None:
+            routing = dataclasses.replace(routing, bias=routing.bias.to(w13.device))
+        spec = routing.spec(experts) if experts else None
+        problem = layer_problem(dtype, w13, w2, top_k, spec, self._options)
+        backend, declined = "torch" if self._requested == "auto" else self._requested, {}
+        request = self._requested
+        if has_values(w13.data):
+            try:
+                choice = dispatch.prepare_layer(problem, w13, w2, request)
+                (w13, w2), backend, declined = choice.served, choice.backend, choice.declined
+                request = dispatch.or_slower(backend) if request == "auto" else request
+            except Declined:
+                if must_serve:
+                    raise
+        self._backend, self._declined = backend, declined
+        self._options = self._options._replace(backend=request)
+        parts = Parts(w13, w2, routing)
+        tensors = parts.tensors()
+        for name in _NAMES:
+            self._buffers.pop(name, None)
+        self._buffers.update(tensors)
+        self._bind(parts)
+
+    def _bind(self, parts: Parts) -> None:
+        self._runners: dict[tuple[torch.dtype, int, int], Runner] = {}
+        self._parts, self._bound = parts, tuple(self._buffers.values())
+
+    def _current(self) -> Parts:
+        """Follows buffers that were replaced from outside, as by `torch.func.functional_call`."""
+        if not all(map(is_, self._buffers.values(), self._bound)):
+            device, tensors = self.get_buffer("w13_data").device, {}
+            for name, old in self._parts.tensors().items():
+                new = self.get_buffer(name)
+                dtypes = FLOATS if self._parts.is_castable(name) else (old.dtype,)
+                check_tensor(name, new, dtypes, old.shape, device)
+                tensors[name] = new if name.endswith("_data") else new.contiguous()
+            self._bind(self._parts.holding(tensors))
+        return self._parts
+
+    def _traced(self) -> Parts:
+        """As `_current`, for tracers: they substitute the buffers, and nothing may keep what they give."""
+        return self._parts.holding({name: getattr(self, name) for name in self._parts.tensors()})
+
+    def _runner(self, dtype: torch.dtype, top_k: int, experts: int) -> Runner:
+        """`experts` is 0 for ids from the caller, which the kernel that routes also serves."""
+        w13, w2, routing = self._parts
+        _, own_top_k, usual = self._usual_call(self._parts)
+        width = experts or (usual if top_k == own_top_k else 0)
+        routed = routing if width else None
+        runner = layer_runner(dtype, w13, w2, top_k, routed, width, self._options)
+        return self._runners.setdefault((dtype, top_k, experts), runner)
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> "ExpertState":
+        parts = self._current()
+        probe = fn(torch.empty(0, dtype=self._usual_call(parts)[0], device=parts.w13.device))
+        check_tensor("dtype", probe, FLOATS)
+        moves, recast = probe.device != parts.w13.device, probe.dtype != self._usual_call(parts)[0]
+        source = parts.as_checkpoint() if moves else parts
+        old = source.tensors()
+        new = {name: fn(t) if source.is_castable(name) else _without_cast(fn, t) for name, t in old.items()}
+        if moves and not has_values(parts.w13.data):  # `to_empty`: garbage scales would choose the back end
+            for name in new.keys() & {"w13_scale", "w2_scale"}:
+                new[name].view(torch.uint8).zero_()
+        if recast or any(new[name] is not old[name] for name in old):
+            self._usual_dtype = probe.dtype
+            self._prepare(source.holding(new))
+        own = {name: self._buffers.pop(name) for name in self._parts.tensors()}
+        try:
+            super()._apply(fn, recurse)
+        finally:
+            self._buffers.update(own)
+            self._bound = tuple(self._buffers.values())
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        parts, state = self._current().as_checkpoint(), super().__getstate__()
+        buffers = {name: tensor for name, tensor in self._buffers.items() if name not in _NAMES}
+        return state | {"_parts": parts, "_buffers": buffers, "_bound": (), "_runners": {}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._prepare(self._parts)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        parts = self._current()
+        if parts.w13.layout != CHECKPOINT or parts.w2.layout != CHECKPOINT:
+            for name in parts.tensors():
+                del destination[prefix + name]
+            destination.update({prefix + name: t for name, t in parts.as_checkpoint().tensors().items()})
+
+    def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *rest: Any) -> None:
+        local_metadata, strict, missing_keys, unexpected_keys, error_msgs = rest
+        missing: list[str] = []
+        unexpected: list[str] = []
+        own = {name: self._buffers[name] for name in self._current().tensors()}
+        everything = self._buffers
+        self._buffers = {name: tensor for name, tensor in everything.items() if name not in own}
+        try:  # runs the hooks, and loads whatever else the module has been given
+            super()._load_from_state_dict(
+                state_dict, prefix, local_metadata, strict, missing, unexpected, error_msgs
+            )
+        finally:
+            everything.update(self._buffers)
+            self._buffers = everything
+
+        checkpoint = self._parts.as_checkpoint()
+        old = checkpoint.tensors()
+        given = {name: state_dict[prefix + name] for name in old if prefix + name in state_dict}
+        missing_keys += missing + [prefix + name for name in old if name not in given]
+        unexpected_keys += [key for key in unexpected if key.removeprefix(prefix) not in old]
+        for name, tensor in given.items():
+            dtypes = FLOATS if old[name].dtype in FLOATS else (old[name].dtype,)
+            check_tensor(prefix + name, tensor, dtypes, old[name].shape)
+        if not given:
+            return
+        assign = local_metadata.get("assign_to_params_buffers", False)
+        new = old | given
+        if not assign:
+            new = {name: tensor.to(self._parts.w13.device) for name, tensor in new.items()}
+        w13, w2, routing = checkpoint.holding(new)
+        (self._prepare if assign else self._overwrite)(Parts(_as_loaded(w13), _as_loaded(w2), routing))
+
+    def _overwrite(self, parts: Parts) -> None:
+        """Repacks everything, then copies it into the tensors that captured graphs know."""
+        w13, w2 = (self._like(new, old) for new, old in zip(parts[:2], self._parts[:2], strict=True))
+        sources = Parts(w13, w2, parts.routing).tensors()
+        with torch.inference_mode():  # the buffers may have been made under it
+            for name, tensor in self._parts.tensors().items():
+                tensor.copy_(sources[name])
+
+    def _like(self, new: ExpertWeights, old: ExpertWeights) -> ExpertWeights:
+        if old.layout == CHECKPOINT:
+            return new
+        cure = "nothing was loaded; build a new layer, or pass assign=True, and capture any graphs again"
+        try:
+            new = new.prepare(backend=self._backend)
+        except Declined as reason:
+            raise Declined(f"the new weights need another back end ({reason}): {cure}") from reason
+        if new.layout not in (old.layout, old.spec().repacked().layout):  # which serves wherever another does
+            raise Declined(f"the new weights need the {new.layout} layout, not {old.layout}: {cure}")
+        return new

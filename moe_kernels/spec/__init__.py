@@ -1,0 +1,1 @@
+"""Plain descriptions of weights, tokens, routing and problems. No kernels."""

@@ -1,0 +1,37 @@
+"""The interface between the dispatcher and a set of kernels."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+
+from .projection import Projection
+from .weights import ExpertWeights
+
+Stacks = Sequence[ExpertWeights]  # w13 and w2 of a layer, or the one of a GEMM
+
+
+class Kernel(Protocol):
+    """Of a layer or a grouped GEMM. A layer's also has `describe(tokens)`: its configuration, in a line."""
+
+    def __call__(
+        self, tokens: Any, weights: Stacks, out: torch.Tensor, workspace: torch.Tensor | None
+    ) -> None:
+        """Writes every element of `out [T, N]`, on the current stream.
+
+        All tensors are checked and lie on the problem's device, which is the current one. There is at least
+        one token, and at most a chunk. `out` and `workspace` are contiguous and aligned to 16 bytes.
+        `workspace` is uint8 garbage, `workspace_bytes` long; without one, the kernel allocates.
+        """
+
+
+@dataclass(eq=False, kw_only=True)
+class Family:
+    """Kernels for some kinds of problem on some chips. Where it cannot serve, it raises `Declined`."""
+
+    kernels: Mapping[type, Callable[[Any], Any]]  # by the type of a problem: builds its kernel
+    wrong_chip: Callable[[torch.device], str | None] = lambda device: None  # the reason, if it is
+    check: Callable[[Any], object] = lambda problem: None  # before a build; needs no GPU
+    prepare: Callable[[ExpertWeights], ExpertWeights] = lambda weights: weights  # from the checkpoint layout
+    foresee: Callable[[Projection], Projection] = lambda projection: projection  # what `prepare` will give

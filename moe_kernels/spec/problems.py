@@ -1,0 +1,128 @@
+"""What kernels are built for. A problem holds all that they may depend on, and never the token count."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from ..common.checks import FLOATS, MAX_EXPERTS, MAX_TOP_K, check_choice, check_count, check_type, dtype_name
+from ..formats import traits
+from ..formats.base import Format
+from .activation import Activation
+from .projection import Projection
+from .routing import RoutingSpec
+from .weights import ExpertWeights
+from .workspace import CHUNK_STEP, MAX_BYTES, chunk_tokens
+
+
+def default_precision(*formats: str) -> str:
+    return "fp8" if all(traits(format).low_precision == "fp8" for format in formats) else "16bit"
+
+
+@dataclass(frozen=True)
+class LayerProblem:
+    device: torch.device
+    dtype: torch.dtype  # of the tokens and the result
+    w13: Projection
+    w2: Projection
+    activation: Activation
+    top_k: int
+    routing: RoutingSpec | None  # None if ids and weights always come from the caller
+    weight_input: bool
+    precision: str  # the lowest that activations may be rounded to: 16bit, fp8 or fp4
+    batch_invariant: bool
+
+    def may_round_to_fp8(self, weights: Projection) -> bool:
+        """The input of this projection."""
+        return self.precision != "16bit" and weights.traits.low_precision == "fp8"
+
+    def __str__(self) -> str:
+        w2, format = self.w2, self.w2.traits
+        scales = f" ({self.w13.granularity} scales)" * (format.float_scale in format.tensors)
+        kind = f"{w2.format}{scales} with " * format.is_quantized + dtype_name(self.dtype)
+        return f"{w2.experts} experts, top {self.top_k}, hidden {w2.n}, intermediate {w2.k}, {kind}"
+
+
+@dataclass(frozen=True)
+class MatmulProblem:
+    """`activation(a @ weights.T + bias)` for groups of consecutive rows of `a`, which is never rounded."""
+
+    device: torch.device
+    dtype: torch.dtype
+    out_dtype: torch.dtype
+    weights: Projection
+    activation: Activation
+
+
+class ListProblem(NamedTuple):
+    """GEMMs that each have their own M, N and K. Its kernel is a `lists.Kernel`."""
+
+    device: torch.device
+    dtype: torch.dtype
+    k_major: bool  # consecutive elements of B run along K
+    config: Any  # a `cutlass.stock.TileConfig`, or None
+
+
+class ScaledProblem(NamedTuple):
+    """A grouped GEMM whose two operands have one format. Its kernel is a `blocks.Matmul`."""
+
+    device: torch.device
+    format: Format
+    dtype: torch.dtype  # of the operands' `data`
+    out_dtype: torch.dtype
+    n: int
+    k: int
+    k_major: bool = True
+
+
+class ConversionProblem(NamedTuple):
+    """To such operands. Its kernel is a `blocks.Converter`."""
+
+    device: torch.device
+
+
+class Options(NamedTuple):
+    activation: Activation
+    weight_input: bool
+    precision: str | None
+    batch_invariant: bool
+    backend: str  # as the dispatcher takes it
+
+
+def layer_problem(
+    dtype: torch.dtype,
+    w13: ExpertWeights,
+    w2: ExpertWeights,
+    top_k: int,
+    routing: RoutingSpec | None,
+    options: Options,
+) -> LayerProblem:
+    """Checks that the parts of a layer fit together."""
+    activation = options.activation
+    check_type("activation", activation, Activation)
+    experts, hidden, intermediate = w2.shape
+    check_count("experts", experts, MAX_EXPERTS)
+    check_count("top_k", top_k, MAX_TOP_K)
+    check_choice("activation_precision", options.precision, (None, "16bit", "fp8", "fp4"))
+    if w13.shape != (wanted := (experts, (1 + activation.gated) * intermediate, hidden)):
+        raise ValueError(
+            f"w13: expected shape {list(wanted)} for w2 of shape {list(w2.shape)} and "
+            f"{'a gated' if activation.gated else 'an ungated'} activation, got {list(w13.shape)}"
+        )
+    if chunk_tokens(w2, top_k) < CHUNK_STEP:
+        raise ValueError(
+            f"w2: expected a layer in which {CHUNK_STEP} tokens fit the limit of {MAX_BYTES} bytes of "
+            f"scratch, got shape {list(w2.shape)} at top_k={top_k}"
+        )
+    if w13.device != w2.device:
+        raise ValueError(f"w2: expected weights on {w13.device}, as w13 is, got them on {w2.device}")
+    if w2.interleaved or (w13.interleaved and not activation.gated):
+        raise ValueError("interleaved: only a gated w13 has gate and up rows to alternate")
+    if dtype not in FLOATS:
+        raise ValueError(f"x: expected dtype bfloat16 or float16 or float32, got {dtype}")
+    for name, weights in (("w13", w13), ("w2", w2)):
+        if weights._token_dtype not in (None, dtype):
+            raise ValueError(f"x: expected dtype {weights.data.dtype}, as {name} has, got {dtype}")
+    precision = options.precision or default_precision(w13.format, w2.format)
+    switches = bool(options.weight_input), precision, bool(options.batch_invariant)
+    return LayerProblem(w13.device, dtype, w13.spec(), w2.spec(), activation, top_k, routing, *switches)

@@ -1,0 +1,63 @@
+"""A stack of expert matrices without its tensors: all that kernels, loaders and builds ahead of time know."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .. import formats
+from ..common.checks import check_choice
+from ..formats.base import CHECKPOINT, Format
+
+
+@dataclass(frozen=True)
+class Projection:
+    """`ExpertWeights.spec()` gives one, and `weights.allocate` gives it tensors again."""
+
+    format: str
+    layout: str
+    experts: int
+    n: int
+    k: int
+    dtype: torch.dtype  # of `data`
+    strides: tuple[int, ...] = ()  # of `data`, in elements; by default it is contiguous
+    aligned: bool = True  # `data` starts on a multiple of 16 bytes
+    granularity: str | None = None  # of the float scale, and its block: see `Scaling`
+    block: tuple[int, int] | None = None
+    bias_dtype: torch.dtype | None = None
+    static_input: bool = False
+    interleaved: bool = False
+
+    def __post_init__(self) -> None:
+        check_choice("layout", self.layout, self.traits.layouts)
+        if not self.strides:
+            object.__setattr__(self, "strides", torch.empty(self.data_shape, device="meta").stride())
+
+    @property
+    def traits(self) -> Format:
+        return formats.traits(self.format)
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.experts, self.n, self.k
+
+    @property
+    def data_shape(self) -> tuple[int, ...]:
+        if self.layout == CHECKPOINT or self.traits.repacking is None:
+            return self.experts, self.n, self.k // self.traits.packing
+        return self.experts, *self.traits.repacking.shape(self.n, self.k)
+
+    def replace(self, **changes: Any) -> "Projection":
+        return dataclasses.replace(self, **changes)
+
+    def repacked(self) -> "Projection":
+        """What `weights.repack` leads to, if the scales are like a real model's."""
+        if (repacking := self.traits.repacking) is None:
+            return self
+        granularity = self.granularity or "tensor"
+        return self.replace(layout=repacking.layouts[0], strides=(), aligned=True, granularity=granularity)
+
+    def transposed(self) -> "Projection":
+        """Stored as `[E, K, N]`."""
+        return self.replace(strides=(self.n * self.k, 1, self.n))

@@ -1,0 +1,148 @@
+"""How rows reach a GEMM: a class for each layout, which checks its own tensors."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeVar
+
+import torch
+
+from ..common.checks import FLOATS, INTEGERS, MAX_EXPERTS, check_tensor
+from ..common.memory import packed
+from .activation import Activation
+from .problems import LayerProblem, MatmulProblem
+
+MAX_ROWS = 2**31 - 1024  # so that rounding up to a tile stays within 32 bits
+
+AnyTokens = TypeVar("AnyTokens", bound="Tokens")
+
+
+@dataclass(slots=True)
+class Tokens:
+    """Made from a caller's tensors. Kernels see it after `flatten`, as its fields' comments describe it."""
+
+    x: torch.Tensor  # [T, K], aligned to 16 bytes
+
+    per_row: ClassVar[tuple[str, ...]] = ()  # the fields that are cut when it runs in chunks
+    in_place: ClassVar[bool] = False  # whether the result may take the place of `x`
+
+    def flatten(self, problem: Any) -> Sequence[int]:
+        """Checks the tensors, whose `x` has the problem's dtype, and makes them contiguous.
+
+        Returns the shape of the result.
+        """
+        raise NotImplementedError
+
+    def rows(self: AnyTokens, part: slice) -> AnyTokens:
+        return dataclasses.replace(self, **{name: getattr(self, name)[part] for name in self.per_row})
+
+
+@dataclass(slots=True)
+class Routed(Tokens):
+    """Each row goes to `top_k` experts. An id outside `expert_map` (without one, outside the local
+    experts), or one that maps outside the local experts, adds nothing whatever its weight."""
+
+    expert_map: torch.Tensor | None  # int32, from global to local ids
+
+    in_place = True
+
+    def _flatten(self, problem: LayerProblem, experts: int | str) -> torch.Size:
+        x, hidden = self.x, problem.w2.n
+        if not (shape := x.shape) or shape[-1] != hidden or x.device != problem.device:
+            check_tensor("x", x, FLOATS, (*shape[:-1], hidden), problem.device)
+        self.x = packed(x) if len(shape) == 2 else packed(x).view(-1, hidden)
+        if (expert_map := self.expert_map) is not None:
+            check_tensor("expert_map", expert_map, INTEGERS, (experts,), problem.device)
+            if not expert_map.numel():
+                raise ValueError("expert_map: expected an entry for each expert, got none")
+            if expert_map.dtype == torch.int64:
+                expert_map = expert_map.clamp(-1, MAX_EXPERTS).int()  # so that no entry wraps into range
+            self.expert_map = expert_map.contiguous()
+        return shape
+
+
+def _per_token(
+    name: str, tensor: torch.Tensor, dtypes: tuple, x_shape: torch.Size, width: int, device: torch.device
+) -> torch.Tensor:
+    """Has the leading dimensions of `x`, or those flattened; the second is returned."""
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"{name}: expected a tensor, got {type(tensor).__name__}")
+    flat = x_shape[0] if len(x_shape) == 2 else x_shape[:-1].numel(), width
+    if tensor.shape != flat or tensor.dtype not in dtypes or tensor.device != device:
+        check_tensor(name, tensor, dtypes, flat if tensor.dim() == 2 else (*x_shape[:-1], width), device)
+        tensor = tensor.reshape(flat)
+    return tensor.contiguous()
+
+
+@dataclass(slots=True)
+class Scored(Routed):
+    """The kernels choose the experts."""
+
+    logits: torch.Tensor  # [T, routing.experts], in any of `FLOATS`
+    score_bias: torch.Tensor | None = None  # float32 [routing.experts]
+
+    per_row = ("x", "logits")
+
+    def flatten(self, problem: LayerProblem) -> torch.Size:
+        assert problem.routing is not None
+        experts, device, bias = problem.routing.experts, problem.device, self.score_bias
+        shape = self._flatten(problem, experts)
+        if self.expert_map is None and experts != (local := problem.w2.experts):
+            raise ValueError(f"router_logits: expected {local} experts, or an expert_map, got {experts}")
+        self.logits = _per_token("router_logits", self.logits, FLOATS, shape, experts, device)
+        if bias is not None and (bias.device != device or bias.numel() != experts):
+            check_tensor("bias", bias, FLOATS, (experts,), device)
+        return shape
+
+
+@dataclass(slots=True)
+class Chosen(Routed):
+    """The caller has chosen the experts."""
+
+    weights: torch.Tensor  # [T, top_k], in any of `FLOATS`
+    ids: torch.Tensor  # [T, top_k], int32 or int64
+
+    per_row = ("x", "weights", "ids")
+
+    def flatten(self, problem: LayerProblem) -> torch.Size:
+        shape = self._flatten(problem, "experts")
+        self.weights = _per_token("weights", self.weights, FLOATS, shape, problem.top_k, problem.device)
+        self.ids = _per_token("ids", self.ids, INTEGERS, shape, problem.top_k, problem.device)
+        return shape
+
+
+@dataclass(slots=True)
+class Grouped(Tokens):
+    """The rows lie in the order of their experts. Those after the last group give zeros."""
+
+    # int32 [G]; each counts as the largest so far, clamped to the rows. None goes with `x [G, M, K]`.
+    ends: Any
+
+    def result_shape(
+        self, shape: Sequence[int], device: torch.device, activation: Activation
+    ) -> tuple[int, ...]:
+        """Checks that a caller's tensors fit weights of this shape. Reads no values."""
+        (groups, n, k), a, offs, given = shape, self.x, self.ends, self.x.shape
+        if offs is None or len(given) != 2 or given[1] != k or a.device != device:
+            check_tensor("a", a, FLOATS, (groups, "M", k) if offs is None else ("M", k), device)
+        if activation.gated and n % 2:
+            raise ValueError(f"b: expected an even N for a gated activation, got {n}")
+        width = n // 2 if activation.gated else n
+        if offs is None:
+            return groups, given[1], width
+        check_tensor("offs", offs, INTEGERS, None, device)
+        if offs.shape != (groups,):
+            check_tensor("offs", offs, INTEGERS, (groups,))
+        return given[0], width
+
+    def flatten(self, problem: MatmulProblem) -> tuple[int, ...]:
+        shape, offs = self.result_shape(problem.weights.shape, problem.device, problem.activation), self.ends
+        if (rows := shape[0] * shape[1] if offs is None else shape[0]) > MAX_ROWS:
+            raise ValueError(f"a: expected no more rows than the limit of {MAX_ROWS}, got {rows}")
+        self.x = packed(self.x)
+        if offs is None:
+            self.x, each = self.x.flatten(0, 1), max(shape[1], 1)
+            self.ends = torch.arange(each, each * shape[0] + 1, each, dtype=torch.int32, device=self.x.device)
+        else:
+            self.ends = offs.contiguous() if offs.dtype == torch.int32 else offs.clamp(0, rows).int()
+        return shape

@@ -1,0 +1,32 @@
+"""How much scratch a layer may use, on any back end."""
+
+from ..formats import traits
+from .projection import Projection
+from .weights import ExpertWeights
+
+Weights = ExpertWeights | Projection
+
+MAX_BYTES = 2 << 30  # larger batches run in chunks
+MAX_CHUNK_TOKENS = 1 << 16
+CHUNK_STEP = 8  # so many rows of any width are a multiple of 16 bytes
+_FIXED_BYTES = 4 << 20  # histograms, counters and alignment
+_INDEX_BYTES_PER_PAIR = 32
+
+
+def _bytes_per_token(w2: Weights, top_k: int) -> int:
+    """A 16-bit row after each GEMM for every chosen expert, their indices, and the token in fp8."""
+    _, hidden, intermediate = w2.shape
+    quantized = hidden + 4 if traits(w2.format).low_precision == "fp8" else 0
+    return top_k * (2 * (hidden + intermediate) + _INDEX_BYTES_PER_PAIR) + quantized
+
+
+def chunk_tokens(w2: Weights, top_k: int) -> int:
+    """The most tokens that a back end is given at once."""
+    return max(1, min(MAX_CHUNK_TOKENS, (MAX_BYTES - _FIXED_BYTES) // _bytes_per_token(w2, top_k)))
+
+
+def workspace_bytes(w13: Weights, w2: Weights, tokens: int, top_k: int) -> int:
+    """The size of a `workspace=` that serves up to `tokens` tokens. It stops growing at 2 GiB."""
+    if tokens < 0 or top_k < 1:
+        raise ValueError(f"expected tokens >= 0 and top_k >= 1, got {tokens} and {top_k}")
+    return _FIXED_BYTES + min(tokens, chunk_tokens(w2, top_k)) * _bytes_per_token(w2, top_k)

@@ -1,0 +1,35 @@
+"""The packers that are made from `args.hpp`. Each build also checks their size against the compiler's."""
+
+import struct
+
+import oracle
+import pytest
+
+from moe_kernels.jit import args
+from moe_kernels.spec.activation import ACTIVATIONS
+
+
+def test_members_are_packed_by_name_in_the_structs_order():
+    weights, x = oracle.random_weights("nvfp4", 2, 16, 32), oracle.randn(3, 32)
+    pack = args.packer("MatmulArgs", "Weights")
+    packed = pack(
+        weights_read_once=True, variant=2, weights=weights, ends=None, rows=3, out=x[1:], a=x, sms=9, stream=7
+    )
+    scales = weights.scale.data_ptr(), weights.global_scale.data_ptr()
+    start = 7, 9, x.data_ptr(), x[1:].data_ptr(), 3, 0
+    assert struct.unpack("13Q", packed) == (*start, weights.data.data_ptr(), *scales, 0, 0, 2, 1)
+
+
+def test_a_struct_may_hold_another():
+    inner = args.packer("Elementwise")(kind=3, slope=0.5, limit=4)
+    assert args.packer("Epilogue")(alpha=1, beta=2, activation=inner) == struct.pack("2fq2f", 1, 2, 3, 0.5, 4)
+
+
+def test_a_member_that_is_left_out_is_named():
+    with pytest.raises(TypeError, match="limit"):
+        args.packer("Elementwise")(kind=3, slope=0.5)
+
+
+def test_enums_and_constants_are_read():
+    assert args.enum("Activation").keys() == set(ACTIVATIONS) and args.enum("Dtype")["float32"] == 2
+    assert args.constant("kMaxSide") == 2**31 - 1024
