@@ -6,7 +6,7 @@ import torch
 
 from moe_kernels import Activation, ExpertWeights
 
-FORMATS = ("dense", "fp8-tensor", "fp8-channel", "fp8-block", "nvfp4", "mxfp4")
+FORMATS = ("dense", "fp8-tensor", "fp8-channel", "fp8-block", "nvfp4", "mxfp4", "int8-channel")
 E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
 SILU = Activation("silu")
 
@@ -76,7 +76,7 @@ def matrix(weights, expert):
     if weights.format == "dense":
         return data.double()
     scale = weights.scale[expert]
-    if weights.format == "fp8":
+    if weights.format in ("fp8", "int8"):
         block = weights.block
         return data.double() * (
             scale.double()[row // block[0], column // block[1]] if block else by_row(scale)

@@ -12,6 +12,7 @@ QUANTIZATION_ERROR = {
     "fp8-block": 0.03,
     "nvfp4": 0.1,
     "mxfp4": 0.125,
+    "int8-channel": 0.008,
 }
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 

@@ -88,6 +88,18 @@ class ExpertWeights:
         return cls._checked("mxfp4", data, bias, interleaved, scale=scale)
 
     @classmethod
+    def int8(
+        cls,
+        data: torch.Tensor,
+        scale: torch.Tensor,
+        bias: torch.Tensor | None = None,
+        *,
+        interleaved: bool = False,
+    ) -> "ExpertWeights":
+        """int8 `[E, N, K]`, and float `[E, N]`, or `[E, N, K/G]` for groups of G columns."""
+        return cls._checked("int8", data, bias, interleaved, scale=scale)
+
+    @classmethod
     def quantize(
         cls, data: torch.Tensor, format: str, bias: torch.Tensor | None = None, *, interleaved: bool = False
     ) -> "ExpertWeights":

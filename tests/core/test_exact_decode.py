@@ -1,4 +1,4 @@
-"""Every FP4 code under every legal scale, and every finite fp8 code, comes out exactly.
+"""Every FP4 code under every legal scale, and every finite fp8 or int8 code, comes out exactly.
 
 A one-hot token reads one column of one expert. Each column of an expert holds all of its values.
 """
@@ -12,7 +12,7 @@ from moe_kernels import Activation, ExpertWeights, Routing, grouped_mm
 EXPERTS, SIZE = 32, 128
 E4M3 = torch.float8_e4m3fn
 pytestmark = [
-    pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "fp8"]),
+    pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "fp8", "int8"]),
     pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str),
 ]
 
@@ -22,12 +22,15 @@ def stored(format, codes, scales):
     ones = torch.ones(EXPERTS, device=codes.device)
     if format == "fp8":
         return ExpertWeights.fp8(codes.view(E4M3), ones)
+    if format == "int8":
+        return ExpertWeights.int8(codes.view(torch.int8), ones[:, None].repeat(1, SIZE))
     data = codes[..., 0::2] | codes[..., 1::2] << 4
     return ExpertWeights.nvfp4(data, scales, ones) if format == "nvfp4" else ExpertWeights.mxfp4(data, scales)
 
 
 def identity(format, device):
-    code, scale, group = {"nvfp4": (2, 0x38, 16), "mxfp4": (2, 127, 32), "fp8": (0x38, 0, SIZE)}[format]
+    ones = {"nvfp4": (2, 0x38, 16), "mxfp4": (2, 127, 32), "fp8": (0x38, 0, SIZE), "int8": (1, 0, SIZE)}
+    code, scale, group = ones[format]
     codes = code * torch.eye(SIZE, dtype=torch.uint8, device=device).repeat(EXPERTS, 1, 1)
     return stored(format, codes, torch.full_like(codes[..., ::group], scale).contiguous())
 
@@ -38,6 +41,8 @@ def table(format, dtype, device):
         *(torch.arange(size, device=device) for size in (EXPERTS, SIZE, SIZE)), indexing="ij"
     )
     gains = torch.ones(EXPERTS, dtype=torch.float64, device=device)
+    if format == "int8":
+        return stored(format, ((128 * e + n + 2 * k) % 256).to(torch.uint8), None), gains
     if format == "fp8":
         codes = (16 * e + n + 16 * k) % 256 ^ e % 4
         codes = codes.masked_fill(codes % 128 == 127, 0)  # NaN
@@ -77,8 +82,9 @@ def batches(target):
 def test_the_table_leaves_nothing_out(format, dtype):
     weights, _ = table(format, dtype, "cpu")
     column = 37 * torch.arange(EXPERTS) % SIZE  # what the single tokens read
-    if format == "fp8":
-        assert len(weights.data.view(torch.uint8)[torch.arange(EXPERTS), :, column].unique()) == 254
+    if format in ("fp8", "int8"):
+        codes = weights.data.view(torch.uint8)[torch.arange(EXPERTS), :, column]
+        assert len(codes.unique()) == (254 if format == "fp8" else 256)
         return
     codes = weights.data[torch.arange(EXPERTS), :, column // 2].long() >> column[:, None] % 2 * 4 & 15
     scales = weights.scale.view(torch.uint8)[

@@ -36,6 +36,7 @@ LAYERS = {
     "fp8-one-block": lambda: problems.layer("fp8-tensor", 8, 128, 128, 2),
     "fp8-two-blocks": lambda: problems.layer("fp8-channel", 8, 256, 256, 2),
     "fp8-widened": lambda: problems.layer("fp8-block", 128, 2048, 768, 8, precision="16bit"),
+    "int8": lambda: problems.layer("int8-channel", 128, 2048, 768, 8),
     "nvfp4": lambda: problems.layer("nvfp4", 128, 2048, 768, 8),
     "mxfp4": lambda: problems.layer(
         "mxfp4", 128, 2880, 2880, 4, bias=True, activation=Activation("swiglu_oai")

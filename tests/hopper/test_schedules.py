@@ -25,6 +25,7 @@ LAYERS = {
     "fp8-channel": ("fp8-channel", {"activation": Activation("relu2", gated=False)}),
     "fp8-block": ("fp8-block", {"dtype": torch.float16}),
     "fp8-widened": ("fp8-tensor", {"activation_precision": "16bit", "interleaved": True}),
+    "int8": ("int8-channel", {"bias": True, "interleaved": True}),
     "nvfp4": ("nvfp4", {"dtype": torch.float16}),
     "mxfp4": ("mxfp4", {"bias": True, "interleaved": True, "activation": Activation("swiglu_oai")}),
 }

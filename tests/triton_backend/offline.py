@@ -48,6 +48,10 @@ def empty_weights(format, experts, n, k, dtype=torch.bfloat16, bias=False):
     if format.startswith("fp8"):
         grid = {"fp8-tensor": (), "fp8-channel": (n,), "fp8-block": (-(-n // 128), -(-k // 128))}[format]
         return ExpertWeights.fp8(torch.empty(experts, n, k, dtype=fp8), torch.empty(experts, *grid), biases)
+    if format == "int8-channel":
+        return ExpertWeights.int8(
+            torch.empty(experts, n, k, dtype=torch.int8), torch.empty(experts, n), biases
+        )
     data = torch.empty(experts, n, k // 2, dtype=torch.uint8)
     if format == "nvfp4":
         return ExpertWeights.nvfp4(

@@ -26,6 +26,7 @@ LAYERS = {
     "fp8-tensor-prefill": ("fp8-tensor", 4096, {}),
     "nvfp4-decode": ("nvfp4", 8, {}),
     "mxfp4-prefill": ("mxfp4", 4096, GPT_OSS),
+    "int8-decode": ("int8-channel", 8, {}),
     "mxfp4-fp16": ("mxfp4", 256, {"dtype": torch.float16}),
 }
 every_chip = pytest.mark.parametrize("chip", CHIPS.values(), ids=CHIPS)

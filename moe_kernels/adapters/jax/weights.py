@@ -92,6 +92,13 @@ class ExpertWeights:
         return cls.from_torch(Native.mxfp4(**tensors, interleaved=interleaved))
 
     @classmethod
+    def int8(
+        cls, data: jax.Array, scale: jax.Array, bias: jax.Array | None = None, *, interleaved: bool = False
+    ) -> "ExpertWeights":
+        tensors = _on_host(data=data, scale=scale, bias=bias)
+        return cls.from_torch(Native.int8(**tensors, interleaved=interleaved))
+
+    @classmethod
     def quantize(
         cls, data: jax.Array, format: str, bias: jax.Array | None = None, *, interleaved: bool = False
     ) -> "ExpertWeights":
