@@ -21,10 +21,9 @@ def case_of(target, group, interleaved=False):
         grouped(512, 384, group, target.device, interleaved=interleaved),
         grouped(384, 256, group, target.device),
     )
-    return target.case_of(w13, w2, backend=target.or_fallback)
+    return target.case_of(w13, w2)
 
 
-@pytest.mark.filterwarnings("ignore::moe_kernels.FallbackWarning")
 @pytest.mark.parametrize(("group", "interleaved"), [(32, False), (64, True), (128, False)])
 def test_groups_in_the_layer(target, group, interleaved):
     case = case_of(target, group, interleaved)
@@ -33,11 +32,10 @@ def test_groups_in_the_layer(target, group, interleaved):
         case.check(*case.inputs(tokens))
 
 
-@pytest.mark.filterwarnings("ignore::moe_kernels.FallbackWarning")
 def test_groups_in_grouped_mm(target):
     weights, a = grouped(272, 256, 128, target.device), target.randn(90, 256, dtype=torch.float16)
     ends = [0, 1, 9, 9, 30, 31, 88, 88]
-    product = grouped_mm(a, weights, target.tensor(ends), backend=target.or_fallback)
+    product = grouped_mm(a, weights, target.tensor(ends), backend=target.backend)
     oracle.assert_close(product, oracle.grouped_mm(a, weights, ends))
 
 

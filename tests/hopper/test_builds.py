@@ -37,6 +37,7 @@ LAYERS = {
     "fp8-two-blocks": lambda: problems.layer("fp8-channel", 8, 256, 256, 2),
     "fp8-widened": lambda: problems.layer("fp8-block", 128, 2048, 768, 8, precision="16bit"),
     "int8": lambda: problems.layer("int8-channel", 128, 2048, 768, 8),
+    "int8-groups": lambda: with_blocks(problems.layer("int8-channel", 8, 512, 512, 2), (1, 32)),
     "nvfp4": lambda: problems.layer("nvfp4", 128, 2048, 768, 8),
     "mxfp4": lambda: problems.layer(
         "mxfp4", 128, 2880, 2880, 4, bias=True, activation=Activation("swiglu_oai")
@@ -46,7 +47,9 @@ QUICK = ("nvfp4",)
 
 
 def with_blocks(problem, block):
-    w13, w2 = (dataclasses.replace(spec, block=block) for spec in (problem.w13, problem.w2))
+    w13, w2 = (
+        dataclasses.replace(spec, granularity="block", block=block) for spec in (problem.w13, problem.w2)
+    )
     return dataclasses.replace(problem, w13=w13, w2=w2)
 
 

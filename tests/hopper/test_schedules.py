@@ -51,12 +51,13 @@ def run(case, kernels, schedule, x, weights, ids, repeats=1):
     return result
 
 
-def test_fp8_blocks_of_32_columns():
+@pytest.mark.parametrize("rows", [32, 8])
+def test_fp8_blocks_of_32_columns(rows):
     target, pair = Target("cutlass", "cuda"), []
     for weights in oracle.random_experts("fp8-block", device="cuda"):
         experts, n, k = weights.shape
-        scale = 2**-10 * target.randn(experts, n // 32, k // 32, seed=n).sigmoid()
-        pair.append(ExpertWeights.fp8(weights.data, scale, block=(32, 32)))
+        scale = 2**-10 * target.randn(experts, n // rows, k // 32, seed=n).sigmoid()
+        pair.append(ExpertWeights.fp8(weights.data, scale, block=(rows, 32)))
     case = target.case_of(*pair)
     x, logits = case.inputs(600)
     wanted = case.check(x, logits)

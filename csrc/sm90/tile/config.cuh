@@ -91,6 +91,8 @@ struct TileConfig {
   static constexpr int kPromoteK =
       P::kBlockScales && P::kBlockK < Format::kChunkK ? P::kBlockK : Format::kChunkK;
   static constexpr int kPromotions = Format::kChunkK / kPromoteK;
+  // The weight rows under one of a stage's scales: a warp's 16, if the blocks allow.
+  static constexpr int kScaleRows = P::kBlockRows % (P::kInterleaved ? 32 : 16) ? 1 : 16;
 
   // The gather keeps its rows' offsets in registers, and the widest tiles need all that are left.
   static constexpr int kProducerRegisters = kGather && !kPromote ? 56 : 40;
@@ -108,7 +110,7 @@ struct TileConfig {
   static constexpr int kTokenThreads = kGather ? 96 : 32;
 
   struct alignas(16) StageScales {
-    float weights[P::kBlockScales ? kPromotions : 1][P::kBlockScales ? 16 : 4];  // one for each 16 rows
+    float weights[P::kBlockScales ? kPromotions : 1][P::kBlockScales ? kTileRows / kScaleRows : 4];
     uint32_t amax[kStageAmax ? kTileN / 2 : 4];   // two tokens each; see amax_pair_place
     float tokens[kTokenScales ? kTileN : 4];      // see token_scale_place
     float row_weights[kRowWeights ? kTileN : 4];  // likewise

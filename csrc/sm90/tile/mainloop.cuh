@@ -112,6 +112,13 @@ struct Mainloop {
     return {__uint_as_float(__byte_perm(pair, 0, 0x1044)), __uint_as_float(__byte_perm(pair, 0, 0x3244))};
   }
 
+  // Of this lane's row, g or g + 8.
+  MOE_DEVICE float block_scale(int part, int subtile, int below) const {
+    const int index =
+        C::kScaleRows > 1 ? 8 * subtile + warp : 16 * (8 * subtile + warp) + below + lane_id() / 4;
+    return P::kBlockScales ? shared.scales[stage.index].weights[part][index] : 1.0f;
+  }
+
   // One batch of wgmmas: kCount steps of both atoms.
   template <int kWidth, int kCount>
   MOE_DEVICE void issue(const Atom (&atoms)[2], int first, float (&sums)[2][kWidth / 2]) const {
@@ -215,8 +222,7 @@ struct Mainloop {
           Mma<kWidth>::multiply(weights[i], tokens(part * kBatch + i), partial, i > 0);
         cute::warpgroup_commit_batch();
 
-        const float scale =
-            P::kBlockScales ? shared.scales[stage.index].weights[part][8 * subtile + warp] : 1.0f;
+        const float scales[] = {block_scale(part, subtile, 0), block_scale(part, subtile, 8)};
         cute::warpgroup_wait<0>();
         Mma<kWidth>::pin(partial);
 
@@ -226,7 +232,8 @@ struct Mainloop {
               C::kStageAmax ? unpack_again(word(amax[i / 16], i / 4 % 4), subtile) : float2{1.0f, 1.0f};
 #pragma unroll
           for (int j = i; j < i + 4; ++j)
-            sums[subtile][j] = fmaf(partial[j], scale * (j % 2 ? two.y : two.x), sums[subtile][j]);
+            sums[subtile][j] =
+                fmaf(partial[j], scales[j / 2 % 2] * (j % 2 ? two.y : two.x), sums[subtile][j]);
         }
         Mma<kWidth>::pin(sums[subtile]);
       }

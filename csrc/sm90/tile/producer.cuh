@@ -111,9 +111,9 @@ struct Producer {
             const int row = thread + i * C::kTokenThreads;
             if (row >= tile.rows) break;
             if constexpr (C::kTokenScales)
-              copy_scale(args.token_scales[scaled_tokens[i]], staged.tokens, row);
+              copy_word(args.token_scales[scaled_tokens[i]], staged.tokens[token_scale_place(row)]);
             if constexpr (C::kRowWeights)
-              copy_scale(args.row_weights[tile.first_row + row], staged.row_weights, row);
+              copy_word(args.row_weights[tile.first_row + row], staged.row_weights[token_scale_place(row)]);
           }
         }
         arrive_when_copied();
@@ -197,21 +197,23 @@ struct Producer {
 
   // Past an edge the weights are zero, and take the last real scale.
   MOE_DEVICE void copy_weight_scales(const Tile& tile, int block) {
-    const int subtile = lane_id() / 8 % 2,
-              channel = min(C::first_channel(tile, subtile) + lane_id() % 8 * 16, P::kChannels - 1);
-    const float* scales = P::block_scales(args.weights, tile.expert, C::half_of(subtile), channel);
+#pragma unroll 1
+    for (int first = 0; first < kTileRows / C::kScaleRows; first += 16) {
+      const int index = first + lane_id() % 16, row = index * C::kScaleRows, subtile = row / C::kSubtileRows;
+      const int channel = min(C::first_channel(tile, subtile) + row % C::kSubtileRows, P::kChannels - 1);
+      const float* scales = P::block_scales(args.weights, tile.expert, C::half_of(subtile), channel);
 #pragma unroll
-    for (int part = lane_id() / 16; part < C::kPromotions; part += 2) {
-      const int column =
-          min((block * Format::kChunkK + part * C::kPromoteK) / P::kBlockK, P::kScaleColumns - 1);
-      cute::SM80_CP_ASYNC_CACHEALWAYS<float>::copy(scales[column],
-                                                   shared.scales[stage.index].weights[part][lane_id() % 16]);
+      for (int part = lane_id() / 16; part < C::kPromotions; part += 2) {
+        const int column = (block * Format::kChunkK + part * C::kPromoteK) / P::kBlockK;
+        copy_word(scales[min(column, P::kScaleColumns - 1)], shared.scales[stage.index].weights[part][index]);
+      }
     }
     arrive_when_copied();
   }
 
-  MOE_DEVICE static void copy_scale(const float& scale, float* staged, int row) {
-    cute::SM80_CP_ASYNC_CACHEALWAYS<float>::copy(scale, staged[token_scale_place(row)]);
+  template <class Word>
+  MOE_DEVICE static void copy_word(const Word& from, Word& to) {
+    cute::SM80_CP_ASYNC_CACHEALWAYS<Word>::copy(from, to);
   }
 
   MOE_DEVICE void copy_amax(const Tile& tile, int block) {
@@ -219,8 +221,7 @@ struct Producer {
         reinterpret_cast<const uint32_t*>(args.amax + block * args.amax_stride + first_amax(tile));
 #pragma unroll 1
     for (int pair = lane_id(); 2 * pair < tile.rows; pair += 32)
-      cute::SM80_CP_ASYNC_CACHEALWAYS<uint32_t>::copy(pairs[pair],
-                                                      shared.scales[stage.index].amax[amax_pair_place(pair)]);
+      copy_word(pairs[pair], shared.scales[stage.index].amax[amax_pair_place(pair)]);
     arrive_when_copied();
   }
 

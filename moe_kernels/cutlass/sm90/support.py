@@ -48,10 +48,8 @@ def check_weights(name: str, weights: Projection, dtype: torch.dtype, gated: boo
     )
     if weights.block is not None:
         rows, columns = weights.block
-        _require(
-            rows % (32 if weights.interleaved else 16) == 0 and (columns in (32, 64) or columns % 128 == 0),
-            f"it cannot apply the {rows}x{columns} block scales of {name}",
-        )
+        whole_steps = columns in (32, 64) or columns % 128 == 0
+        _require(whole_steps, f"it cannot apply the {rows}x{columns} block scales of {name}")
 
 
 def check_layer(problem: LayerProblem) -> None:
