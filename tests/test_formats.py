@@ -56,5 +56,6 @@ def test_fragments_refuse_what_they_would_round():
     scale[0, 0, 0] = 20
     with pytest.raises(fragments.Inexact, match=r"span 2\^107"):
         repack(ExpertWeights.mxfp4(data, scale))
-    with pytest.raises(fragments.Inexact, match="negative or NaN"):
-        repack(ExpertWeights.nvfp4(data, torch.full((1, 8, 4), -1.0).to(torch.float8_e4m3fn), torch.ones(1)))
+    for nan in (0x7F, 0xFF):
+        with pytest.raises(fragments.Inexact, match="NaN"):
+            repack(ExpertWeights.nvfp4(data, torch.full((1, 8, 4), nan, dtype=torch.uint8), torch.ones(1)))

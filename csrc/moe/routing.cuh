@@ -153,7 +153,10 @@ struct Router : Spec {
     load_floats(values, args.logits, args.dtype, row + first, row + last);
     uint32_t keys[kRun], largest = 0;
 #pragma unroll
-    for (int j = 0; j < kRun; ++j) largest = max(largest, keys[j] = exists(j) ? key_of(values[j]) : 0);
+    for (int j = 0; j < kRun; ++j) {
+      values[j] = fminf(fmaxf(values[j], -FLT_MAX), FLT_MAX);  // padding rows get finite weights
+      largest = max(largest, keys[j] = exists(j) ? key_of(values[j]) : 0);
+    }
 
     float top = 0.0f, total = 1.0f;  // of the softmax, whose denominator cancels in renormalised weights
     if constexpr (!Spec::kSigmoid) top = value_of(__reduce_max_sync(kAllLanes, largest));

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 MAX = 6.0
+SIGNS = 0x88  # of the two codes in a byte
 _MIDPOINTS = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)
 
 

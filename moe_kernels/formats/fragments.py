@@ -20,7 +20,7 @@ Tensors = dict[str, torch.Tensor]  # of a run of experts, by name
 LAYOUT = "fragments"
 BF16_LAYOUT = "fragments-bf16"  # the same, with mxfp4 scales too far apart for fp16's exponent
 ROWS, COLUMNS, CODE_BYTES = 8, 128, 512
-ILLEGAL = 255  # the spread of an expert that has a negative or NaN scale
+ILLEGAL = 255  # the spread of an expert that has a NaN scale
 # How many binades below an expert's largest mxfp4 scale a product is still exact.
 _FP16_SPREAD, _BF16_SPREAD = 24, 100
 # For each pair of a word: where in a 16-bit half its mantissa, exponent (low, high) and sign bits lie.
@@ -105,7 +105,7 @@ class Fragments:
         return tensors | {"data": blocks}, spreads
 
     def unpack(self, tensors: Tensors, n: int, k: int, interleaved: bool) -> Tensors:
-        """The checkpoint's bytes, except that codes under a zero nvfp4 scale come back as zeros."""
+        """The checkpoint's values, and its bytes too except under nvfp4 scales that are zero or negative."""
         tensors, blocks = dict(tensors), tensors["data"]
         pairs = torch.empty_like(_words(blocks))
         _move_bits(_words(blocks), [(kept, natural) for natural, kept in _placements()], pairs)
@@ -121,7 +121,7 @@ class Fragments:
         """Raises `Inexact` rather than round anything. Synchronises with the device."""
         spread, expert = (int(value) for value in spreads.max(0))
         if spread == ILLEGAL:
-            raise Inexact(f"expert {expert} has a negative or NaN block scale")
+            raise Inexact(f"expert {expert} has a NaN block scale")
         if spread > _BF16_SPREAD:
             raise Inexact(f"the block scales of expert {expert} span 2^{spread}, more than 2^{_BF16_SPREAD}")
         return LAYOUT if spread <= _FP16_SPREAD else BF16_LAYOUT

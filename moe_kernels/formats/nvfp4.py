@@ -33,10 +33,10 @@ def _encode(matrix: torch.Tensor, _: Scaling) -> Tensors:
 
 
 def _recode(groups: torch.Tensor, scale: torch.Tensor) -> tuple[Tensors, torch.Tensor]:
-    """e4m3 as unsigned e5m3 with bias 22, in which no scale is subnormal. Zero stays byte 0."""
-    scale = torch.where(scale == 0x80, 0, scale)
+    """e4m3 as unsigned e5m3 with bias 22, in which no scale is subnormal. Its sign moves to the codes."""
+    groups, scale = groups ^ (scale >> 7)[..., None] * e2m1.SIGNS, scale & 0x7F
     recoded = ((scale.view(torch.float8_e4m3fn).float() * 2**7).half().view(torch.int16) >> 7).to(torch.uint8)
-    spread = (scale >= 0x7F).flatten(1).any(1) * ILLEGAL
+    spread = (scale == 0x7F).flatten(1).any(1) * ILLEGAL
     return {"data": groups * (scale != 0)[..., None], "scale": recoded}, spread
 
 

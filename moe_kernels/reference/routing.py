@@ -21,7 +21,7 @@ def _nan_last(keys: torch.Tensor) -> torch.Tensor:
 def route(
     spec: RoutingSpec, logits: torch.Tensor, bias: torch.Tensor | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    logits = logits.float()
+    logits = logits.float().nan_to_num(torch.finfo(torch.float32).min)  # padding rows get finite weights
     scores = logits.softmax(-1) if spec.scoring == "softmax" else logits.sigmoid()
     # Scores rise with logits, which keep apart what the scores would round together.
     keys = _nan_last(logits if bias is None else scores + bias)

@@ -12,6 +12,7 @@ from . import chip
 INTERPRETED = tl.constexpr(chip.INTERPRETED)
 E4M3_MAX = tl.constexpr(448.0)
 FLOAT32_TINY = tl.constexpr(2.0**-126)
+FLOAT32_MAX = tl.constexpr((2 - 2.0**-23) * 2.0**127)
 
 
 @triton.jit

@@ -11,7 +11,7 @@ from ..spec.problems import LayerProblem
 from ..spec.tokens import Chosen, Scored
 from .chip import Chip
 from .launch import Launch, as_constant, follow_predecessor
-from .numerics import FLOAT32_TINY, widen
+from .numerics import FLOAT32_MAX, FLOAT32_TINY, widen
 from .plan import write_entries
 
 _OUT = tl.constexpr(-0x7FFFFFFF)  # below the key of minus infinity
@@ -76,7 +76,11 @@ def _top_k(
     column = tl.arange(0, GROUPS * MEMBERS)[None, :]
     expert = column // MEMBERS * SIZE + column % MEMBERS
     real = (column % MEMBERS < SIZE) & (expert < ROUTING.experts)
-    x = tl.where(real, widen(tl.load(logits + token * ROUTING.experts + expert, real)), float("-inf"))
+    x = widen(tl.load(logits + token * ROUTING.experts + expert, real))
+    x = tl.where(
+        x > -FLOAT32_MAX, tl.minimum(x, FLOAT32_MAX), -FLOAT32_MAX
+    )  # padding rows get finite weights
+    x = tl.where(real, x, float("-inf"))
     if ROUTING.scoring == "softmax":
         scores = tl.exp(x - tl.max(x, 1, keep_dims=True))
         scores /= tl.sum(scores, 1, keep_dims=True)

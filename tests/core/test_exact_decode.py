@@ -52,7 +52,7 @@ def table(format, dtype, device):
     group = 16 if format == "nvfp4" else 32
     codes, step = (n + k) % 16, (n // 16 + k // group) % 8
     if format == "nvfp4":
-        scales = (8 * e + step) % 127
+        scales = (8 * e + step) % 127 + e // 16 * 128  # vLLM's dummy weights have negative ones
     else:
         # Products with float16 tokens can only show the scales near 1.
         scales, reach = (
@@ -90,7 +90,7 @@ def test_the_table_leaves_nothing_out(format, dtype):
     scales = weights.scale.view(torch.uint8)[
         torch.arange(EXPERTS), :, column * weights.scale.shape[2] // SIZE
     ]
-    want = 127 * 16 if format == "nvfp4" else 255 * 16 - 12 if dtype == torch.bfloat16 else 39 * 16
+    want = 254 * 16 if format == "nvfp4" else 255 * 16 - 12 if dtype == torch.bfloat16 else 39 * 16
     assert len((16 * scales.long() + codes).unique()) == want
 
 

@@ -51,6 +51,19 @@ def test_one_row_of_bad_logits_harms_no_other(target, row):
         assert torch.equal(case.run(x, logits)[others], clean[others])
 
 
+@pytest.mark.parametrize(
+    ("row", "ids"),
+    [
+        ([NAN] * 8, [0, 1]),
+        ([-INF] * 8, [0, 1]),
+        ([0, NAN, 2, NAN, 2, 0, 0, 0], [2, 4]),
+        ([0, INF, 2, NAN, -INF, INF, 0, 0], [1, 5]),
+    ],
+)
+def test_logits_that_are_not_finite_get_finite_weights(target, row, ids):
+    check_choice(target.case(), row, ids)
+
+
 @every_format
 @pytest.mark.parametrize("garbage", [NAN, INF])
 def test_padding_rows_harm_no_other(target, format, garbage):

@@ -89,7 +89,7 @@ def _best(keys: Array, count: int) -> Array:
 
 
 def _route(spec: RoutingSpec, logits: Array, bias: Array | None) -> tuple[Array, Array]:
-    logits = logits.astype(jnp.float32)
+    logits = jnp.nan_to_num(logits.astype(jnp.float32), nan=jnp.finfo(jnp.float32).min)
     scores = nn.softmax(logits) if spec.scoring == "softmax" else nn.sigmoid(logits)
     keys = logits if bias is None else scores + bias
     if spec.top_groups < spec.groups:
