@@ -37,12 +37,12 @@ def _convert(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _group_scales(scale: tl.tensor, KIND: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+def _group_scales(scale: tl.tensor, W: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
     """In a 16-bit type that holds each product with a code."""
-    if KIND == "e4m3":  # that has six significant bits, and lies within fp16's range
+    if W.group_scale == "e4m3":  # that has six significant bits, and lies within fp16's range
         scale = _convert(scale, DTYPE if DTYPE.is_bf16() else tl.float16)
     else:  # a bf16 exponent, except that 0 and 255, for 2^-127 and NaN, need a mantissa bit
-        tl.static_assert(KIND == "e8m0", "unknown group scale")
+        tl.static_assert(W.group_scale == "e8m0", "unknown group scale")
         exponent = scale.to(tl.int16)
         bits = exponent << 7 | tl.where((exponent + 1) & 0xFE == 0, 0x40, 0).to(tl.int16)
         scale = bits.to(tl.bfloat16, bitcast=True)
@@ -53,7 +53,7 @@ def _group_scales(scale: tl.tensor, KIND: tl.constexpr, DTYPE: tl.constexpr) -> 
 def decode(codes: tl.tensor, scale: tl.tensor, W: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
     """By the format's `codes` and `group_scale`. Its float scale multiplies the sums."""
     if W.codes == "e2m1":
-        codes = _e2m1(codes, _group_scales(scale, W.group_scale, DTYPE))
+        codes = _e2m1(codes, _group_scales(scale, W, DTYPE))
     else:
         tl.static_assert(W.codes == "native", "unknown codes")
         tl.static_assert(scale is None, "unknown group scale")
