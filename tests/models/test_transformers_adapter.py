@@ -1,6 +1,7 @@
 """Transformers' own models, through `experts_implementation="moe_kernels"` and through `convert`."""
 
 import copy
+from types import MethodType
 
 import oracle
 import pytest
@@ -8,13 +9,14 @@ import torch
 from safetensors.torch import load_file
 from tiny_families import block_output, save_gpt_oss_in_mxfp4, tiny_model
 from transformers import AutoModelForCausalLM, FineGrainedFP8Config, Mxfp4Config
+from transformers.integrations import mxfp4
 from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
-from transformers.integrations.mxfp4 import Mxfp4GptOssExperts
 
-from moe_kernels import ExpertWeights
+from moe_kernels import Activation, ExpertWeights
 from moe_kernels.adapters.transformers import convert, explain
-from moe_kernels.adapters.transformers.gating import activation_of
-from moe_kernels.adapters.transformers.in_place import weights_of
+from moe_kernels.adapters.transformers.attributes import kind_of
+from moe_kernels.adapters.transformers.compute import weights_of
+from moe_kernels.adapters.transformers.verdict import verdict_on
 from moe_kernels.common.errors import Declined
 
 PROMPT = torch.arange(2, 26).view(2, 12)
@@ -98,6 +100,7 @@ def test_fp8_experts(block, options):
             getattr(experts, f"{name}_activation_scale").fill_(1)
     x, ids, weights = routed(9, 128, dtype=torch.bfloat16)
     assert oracle.error(experts(x, ids, weights), oracle.experts(x, *dense, weights, ids)) < 0.01
+    assert verdict_on(kind_of(experts)).activation == Activation("silu")
     assert weights_of(experts)[0].data.data_ptr() == experts.gate_up_proj.data_ptr()
     compiled = torch.compile(experts, fullgraph=True, backend="aot_eager")
     assert torch.equal(compiled(x, ids, weights), experts(x, ids, weights))
@@ -133,7 +136,8 @@ def test_only_a_gate_that_we_reproduce_is_fused(gate, hidden_act, fused):
     wanted = experts(x, ids, weights)
     ids[0, 0] = 8  # as under expert parallelism, for a slot that another rank owns
     served(model)
-    assert (activation_of(experts) is not None) == fused
+    verdict = verdict_on(kind_of(experts))
+    assert verdict.refusal is None and (verdict.activation is not None) == fused
     assert oracle.error(experts(x, ids, weights), wanted) < 1e-5
 
 
@@ -222,7 +226,11 @@ def test_transformers_own_mxfp4_experts_are_replaced(tmp_path):
     ).float()
     layer, x = model.model.layers[0], oracle.randn(2, 9, 64)
     wanted = block_output(layer, x)
-    layer.mlp.experts, layer.mlp.forward = Mxfp4GptOssExperts(model.config), None
+    if hasattr(mxfp4, "Mxfp4GptOssMLP"):  # as the quantiser of each release leaves the block
+        layer.mlp = mxfp4.Mxfp4GptOssMLP(layer.mlp.router, mxfp4.Mxfp4GptOssExperts(model.config))
+    else:
+        layer.mlp.experts = mxfp4.Mxfp4GptOssExperts(model.config)
+        layer.mlp.forward = MethodType(mxfp4.mlp_forward, layer.mlp)
     assert convert(model, "mxfp4") == 2
     assert oracle.error(block_output(layer, x), wanted) < 1e-5
 

@@ -9,6 +9,10 @@ from torch import nn
 from ...layer import FusedMoE
 
 
+class Unserved(Exception):
+    """A layer stays as it is, for this reason."""
+
+
 class Experts(nn.Module):
     """Prepared weights behind Transformers' interface for experts."""
 
@@ -37,18 +41,24 @@ class Llama4Moe(nn.Module):
 
 def uses_interface(module: nn.Module) -> bool:
     """Whether `experts_implementation` decides what runs it."""
-    return hasattr(module, "is_concatenated") and hasattr(module, "down_proj")
+    own = vars(module)  # a wrapper may answer `getattr` for the module inside it
+    return "is_concatenated" in own and hasattr(module, "down_proj") and hasattr(type(module), "_apply_gate")
 
 
 def is_class(module: nn.Module, name: str) -> bool:
     return type(module).__name__ == name
 
 
+def _is_servable(module: nn.Module) -> bool:
+    return isinstance(module, Experts) or uses_interface(module)
+
+
 def find_experts(model: nn.Module) -> Iterator[tuple[str, Any, Any]]:
     """The name, parent and module of everything that holds routed experts, whether or not we know it."""
     for prefix, parent in list(model.named_modules()):
         for name, module in list(parent.named_children()):
-            if name == "experts" or isinstance(module, Experts) or uses_interface(module):
+            # A wrapper, such as PEFT's, takes the name. What it wraps is found in its turn.
+            if _is_servable(module) or (name == "experts" and not any(map(_is_servable, module.modules()))):
                 yield f"{prefix}.{name}".lstrip("."), parent, module
 
 

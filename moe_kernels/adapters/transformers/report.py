@@ -8,13 +8,28 @@ from torch import nn
 from ...runtime.dispatch import resolve
 from ...runtime.runner import layer_runner
 from ...spec.problems import Options
-from .gating import activation_of
-from .in_place import NAME, weights_of
+from .attributes import Kind, kind_of
+from .compute import weights_of
+from .in_place import NAME
 from .modules import Experts, find_experts, top_k_of, uses_interface
+from .packed import UNSCALED, looks_unscaled
+from .verdict import verdict_on
+
+
+def _local_kind(experts: Any) -> Kind:
+    """As in a call, around which Transformers swaps each DTensor for this rank's part."""
+    *first, tensors, held = kind_of(experts)
+    local = (
+        (name, torch.Tensor if cls.__name__ == "DTensor" else cls, dtype) for name, cls, dtype in tensors
+    )
+    return *first, tuple(local), held
 
 
 def _in_place(parent: nn.Module, experts: Any, dtype: torch.dtype, tokens: int) -> str:
-    if (activation := activation_of(experts)) is None:
+    activation, refusal, implementation = verdict_on(_local_kind(experts))
+    if refusal is not None:
+        return f"not served: left to Transformers' {implementation}: {refusal}"
+    if activation is None:
         return "two grouped GEMMs around the model's own gate, which the kernels do not know"
     w13, w2 = weights_of(experts)
     options = Options(activation, False, None, False, resolve("auto"))
@@ -36,6 +51,8 @@ def explain(model: nn.Module, *, tokens: int = 1) -> str:
             text = f"not served: experts_implementation is {chosen!r}"
         else:
             text = _in_place(parent, experts, getattr(model, "dtype", torch.bfloat16), tokens)
+        if looks_unscaled(experts):
+            text += f"\nwarning: it {UNSCALED}"
         served += not text.startswith("not served")
         names_by_text.setdefault(text, []).append(name)
     lines = [f"moe_kernels serves {served} of {sum(map(len, names_by_text.values()))} MoE layers"]
