@@ -149,6 +149,16 @@ def test_offloaded_experts_run_in_place_and_the_others_are_converted(tmp_path, c
     assert oracle.error(logits(model), logits(original)) < 1e-5
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_moe", "llama4_text"])
+def test_hooks_that_only_place_inputs_do_not_stop_a_conversion(family):
+    model = tiny_model(family, interleave_moe_layer_step=1)
+    wanted = logits(model)
+    needs("accelerate").dispatch_model(model, {"": "cpu"}, force_hooks=True)  # as over several GPUs
+    assert hasattr(first_block(model).experts, "_hf_hook")
+    assert convert(model) == 2 and oracle.error(logits(model), wanted) < 1e-5
+
+
 def load_nvfp4(folder, family, **changes):
     """A model as Transformers loads it, and the float64 values of its file's matrices by name."""
     needs("compressed_tensors")
