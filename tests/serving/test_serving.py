@@ -86,6 +86,15 @@ def test_an_update_works_after_the_parameters_were_moved():
     assert oracle.error(served.moe(layer, X, LOGITS, ROUTING), oracle.moe(X, LOGITS, *new, ROUTING)) < 0.01
 
 
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
+def test_moving_the_repacked_weights_frees_their_old_memory(format):
+    layer = loaded(random_experts(format))
+    serve(layer, format).prepare(layer, 2)
+    before = held_bytes(layer)
+    layer.w13_weight.data = layer.w13_weight.data.clone()
+    assert held_bytes(layer) == before
+
+
 def test_a_call_before_or_during_loading_raises():
     layer = loaded(random_experts("nvfp4"))
     served = serve(layer, "nvfp4")

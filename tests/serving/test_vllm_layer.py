@@ -1,5 +1,6 @@
 """vLLM's real layer, loader and reloader, on one rank."""
 
+import contextlib
 import logging
 
 import oracle
@@ -224,6 +225,40 @@ def test_a_reload_keeps_every_address(kind, fused, mode, monkeypatch):
         layer.reload(update := Checkpoint(kind, seed))
         check(layer, update)
         assert (addresses(layer.method.served, layer.experts), held_bytes(layer.experts)) == before
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="stands in for a GPU")
+@pytest.mark.parametrize("kind", ["bf16", "fp8-block", *FP4_KINDS])
+def test_offloaded_weights_go_back_to_the_host(kind, monkeypatch):
+    """vLLM's own loading context decides. Only its view of host memory needs a GPU, and is left out."""
+    from vllm.model_executor.model_loader import utils
+
+    repack_fp4(monkeypatch)
+    checkpoint = Checkpoint(kind)
+    layer = Layer(checkpoint, load=False)
+    on_host = [parameter.data for parameter in layer.experts.parameters()]
+    for parameter in layer.experts.parameters():
+        parameter._vllm_is_uva_offloaded = True
+    context, device = utils.device_loading_context, torch.device("cuda")
+    monkeypatch.setattr(utils, "get_accelerator_view_from_cpu_tensor", lambda t: on_host.append(t) or t)
+    with monkeypatch.context() as patch:
+        patch.setattr(utils, "is_pin_memory_available", lambda: False)
+        patch.setattr(utils, "device_loading_context", lambda module, _: _as_if_on(device, context, module))
+        layer.load(checkpoint)
+    check(layer, checkpoint)
+    host = {tensor.data_ptr() for tensor in on_host}
+    elsewhere = [p for p in layer.experts.parameters() if p.data_ptr() not in host]
+    assert sum(p.untyped_storage().nbytes() for p in elsewhere) < 0.01 * held_bytes(layer.experts)
+
+
+@contextlib.contextmanager
+def _as_if_on(device, context, module):
+    """Offloaded parameters claim to be on the GPU, so the context must not find them on the CPU."""
+    with contextlib.ExitStack() as stack:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(torch.nn.Parameter, "device", device, raising=False)
+            stack.enter_context(context(module, device))
+        yield
 
 
 @pytest.mark.parametrize("kind", ["fp8-block", "ct-nvfp4", "gpt-oss"])

@@ -72,7 +72,6 @@ class Layer:
     def __init__(self, checkpoint, config=None, *, load=True, kind=None, top_k=TOP_K, **options):
         from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
         from vllm.model_executor.model_loader.reload import record_metadata_for_reloading
-        from vllm.model_executor.model_loader.utils import process_weights_after_loading
 
         self.config = config or engine_config()
         if checkpoint.fused:
@@ -96,11 +95,19 @@ class Layer:
             )
             record_metadata_for_reloading(self.moe)
         self.experts = self.moe.routed_experts
-        self.method = self.experts.quant_method
         if load:
-            with self._current():
-                self._load(checkpoint)
-                process_weights_after_loading(self.moe, MODEL_CONFIG, torch.device(DEVICE))
+            self.load(checkpoint)
+
+    @property
+    def method(self):
+        return self.experts.quant_method
+
+    def load(self, checkpoint):
+        from vllm.model_executor.model_loader.utils import process_weights_after_loading
+
+        with self._current():
+            self._load(checkpoint)
+            process_weights_after_loading(self.moe, MODEL_CONFIG, torch.device(DEVICE))
 
     @contextlib.contextmanager
     def _current(self):

@@ -6,7 +6,6 @@ looked up on every call, and a repacked projection takes their place instead of 
 """
 
 import dataclasses
-import math
 from typing import Any
 
 import torch
@@ -23,11 +22,6 @@ _SUFFIXES = {
     "bias": ("bias", "weight_bias"),
 }
 _DIVIDING_SUFFIX = "weight_global_scale"
-
-
-def _view(storage: torch.UntypedStorage, start: int, shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
-    flat = torch.empty(0, dtype=dtype, device=storage.device)
-    return flat.set_(storage, start // dtype.itemsize, (shape.numel(),), (1,)).view(shape)
 
 
 class Parameters:
@@ -68,18 +62,13 @@ class Parameters:
                 _overwrite(layer, name, tensor)
             self._live[field] = name
         if weights.scale is None and "scale" in self._loaded:
-            self._fold_scale(layer, weights)
+            self._empty_scale(layer, weights)
         self._outline = weights.map(lambda tensor: tensor.to("meta"))
 
-    def _fold_scale(self, layer: nn.Module, weights: ExpertWeights) -> None:
-        """This layout keeps the scales among the codes, so their parameter becomes empty.
-
-        It points into the same memory, at the place where the checkpoint's codes would end. A reload
-        can then view both parameters in their loaded shapes without allocating.
-        """
-        codes = math.prod(weights.shape) // weights.spec().traits.packing
-        data, scale = (getattr(layer, self._loaded[field]) for field in ("data", "scale"))
-        scale.data = _view(data.untyped_storage(), codes, torch.Size([0]), scale.dtype)
+    def _empty_scale(self, layer: nn.Module, weights: ExpertWeights) -> None:
+        """This layout keeps the scales among the codes. A view would hold those if they were offloaded."""
+        scale = getattr(layer, self._loaded["scale"])
+        scale.data = scale.data.new_empty(0)
 
     def fetch(self, layer: nn.Module) -> ExpertWeights:
         """What `store` was given, wherever the framework has it now."""
@@ -100,13 +89,11 @@ class Parameters:
         if not self.is_repacked(layer):
             return
         checkpoint = as_checkpoint(self.fetch(layer))
+        room = getattr(layer, self._loaded["data"]).data.view(-1).view(torch.uint8)
         for field in ("data", "scale"):
-            parameter, values = getattr(layer, self._loaded[field]), getattr(checkpoint, field)
-            start = parameter.storage_offset() * parameter.element_size()
-            storage = parameter.untyped_storage()
-            if start + values.nbytes <= storage.nbytes():  # unless offloading has moved it
-                values = _view(storage, start, values.shape, values.dtype).copy_(values)
-            parameter.data = values
+            values = getattr(checkpoint, field)
+            place, room = room[: values.nbytes].view(values.dtype), room[values.nbytes :]
+            getattr(layer, self._loaded[field]).data = place.view(values.shape).copy_(values)
 
 
 def _overwrite(layer: nn.Module, name: str, tensor: torch.Tensor) -> None:
@@ -115,6 +102,7 @@ def _overwrite(layer: nn.Module, name: str, tensor: torch.Tensor) -> None:
     if parameter is None:
         layer.register_parameter(name, nn.Parameter(tensor, requires_grad=False))
     elif parameter.untyped_storage().nbytes() == tensor.nbytes and parameter.device == tensor.device:
-        parameter.data = _view(parameter.untyped_storage(), 0, tensor.shape, tensor.dtype).copy_(tensor)
+        memory = tensor.new_empty(0).set_(parameter.untyped_storage())
+        parameter.data = memory.view(tensor.shape).copy_(tensor)
     else:
         parameter.data = tensor

@@ -14,8 +14,8 @@ from ...formats import nvfp4
 from ...spec.activation import Activation
 from ...spec.routing import Routing
 from ..serving.experts import check_limits
-from ..serving.parameters import Parameters
 from ..serving.policy import Unserved
+from .parameters import Parameters
 
 # Exact names, here and below: a subclass may mean something else by the same tensors.
 _LAYERS = ("RoutedExperts", "GptOssRoutedExperts")
