@@ -1,11 +1,11 @@
 """Typed access to a JSON configuration, with errors that name the file and the key."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from .files import CheckpointError, read_json
+from .files import CheckpointError, read_json, warn
 
 MAX_BYTES = 16 << 20
 _REQUIRED: Any = object()
@@ -16,6 +16,7 @@ _KINDS = {int: "an integer", float: "a number", bool: "true or false", str: "a s
 class Config:
     path: Path
     values: dict[str, Any]
+    asked: set[str] = field(default_factory=set)  # the keys that were read
 
     @classmethod
     def read(cls, path: Path) -> "Config":
@@ -24,11 +25,15 @@ class Config:
     def error(self, cause: object) -> CheckpointError:
         return CheckpointError(f"{self.path}: {cause}")
 
+    def warn(self, cause: object) -> None:
+        warn(f"{self.path}: {cause}")
+
     def __contains__(self, key: str) -> bool:
         """A null counts as absent."""
         return self.values.get(key) is not None
 
     def get(self, key: str, kind: type, default: Any = _REQUIRED) -> Any:
+        self.asked.add(key)
         if key not in self:
             if default is _REQUIRED:
                 raise self.error(f"{key} is missing")
@@ -46,6 +51,14 @@ class Config:
         if not least <= (value := self.get(key, int, default)) <= most:
             raise self.error(f"{key}: expected an integer from {least} to {most}, got {value}")
         return value
+
+    def names(self, key: str) -> list[str]:
+        """A list of strings, or a single one. Empty if absent."""
+        value = self.values.get(key) or []
+        names = value if isinstance(value, list) else [value]
+        if not all(isinstance(name, str) for name in names):
+            raise self.error(f"{key}: expected a list of names, got {value!r:.80}")
+        return names
 
     def section(self, key: str) -> "Config":
         """Empty if absent."""

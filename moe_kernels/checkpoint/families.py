@@ -2,13 +2,18 @@
 
 from dataclasses import dataclass, replace
 
+from ..spec.routing import Routing
+
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+STACKS = ("experts.gate_up_proj", "experts.down_proj")
 
 
 @dataclass(frozen=True)
 class Family:
-    block: str = "mlp."  # the other names follow this, except those of the shared expert
-    router: str = "gate"
+    """Where it lists several names, the published one is first, then Transformers 5's in memory."""
+
+    blocks: tuple[str, ...] = ("mlp.",)  # the other names follow this, except those of the shared expert
+    routers: tuple[str, ...] = ("gate",)
     score_bias: str | None = None
     float32_router: bool = False
     scoring: str = "softmax"
@@ -18,19 +23,25 @@ class Family:
     weight_input: bool = False
     width: str = "intermediate_size"  # the key of config.json
     # Experts are either apart, under `experts.E.`, or stacked with gate and up in one tensor.
-    apart: tuple[str, str, str] | None = PROJECTIONS
-    stacked: tuple[str, str] = ("experts.gate_up_proj", "experts.down_proj")
+    aparts: tuple[tuple[str, str, str], ...] = (PROJECTIONS,)
+    stacks: tuple[tuple[str, str], ...] = (STACKS,)
     transposed: bool = False  # stacked tensors are [E, K, N]
+    either_order: bool = False  # their shapes say whether they are
     interleaved: bool = False
     biased: bool = False
     activation: str | None = None  # None: hidden_act
+    reads_swiglu_limit: bool = False  # beside hidden_act
     shared: str | None = None
     shared_names: tuple[str, ...] = PROJECTIONS  # two names: gate and up are one tensor
     shared_width: str | None = None  # None: the routed width times n_shared_experts
     shared_gate: str | None = None
 
+    @property
+    def shared_routing(self) -> Routing:
+        return Routing(1) if self.shared_gate is None else Routing(1, scoring="sigmoid", renormalize=False)
 
-_MIXTRAL = Family(block="block_sparse_moe.", apart=("w1", "w3", "w2"))
+
+_MIXTRAL = Family(blocks=("block_sparse_moe.", "mlp."), aparts=(("w1", "w3", "w2"), PROJECTIONS))
 _QWEN3 = Family(width="moe_intermediate_size", renormalize=False, reads_norm_topk_prob=True)
 _QWEN2 = replace(
     _QWEN3,
@@ -45,13 +56,16 @@ _DEEPSEEK = Family(
     scoring="sigmoid",
     reads_norm_topk_prob=True,
     grouped=True,
+    reads_swiglu_limit=True,
     shared="mlp.shared_experts.",
 )
 _GRANITE = Family(
-    block="block_sparse_moe.", router="router.layer", apart=None, stacked=("input_linear", "output_linear")
+    blocks=("block_sparse_moe.",),
+    routers=("router.layer", "router"),
+    stacks=(("input_linear", "output_linear"), STACKS),
 )
 _GRANITE_SHARED = replace(
-    _GRANITE, shared="shared_mlp.", shared_names=_GRANITE.stacked, shared_width="shared_intermediate_size"
+    _GRANITE, shared="shared_mlp.", shared_names=_GRANITE.stacks[0], shared_width="shared_intermediate_size"
 )
 
 FAMILIES = {
@@ -61,14 +75,15 @@ FAMILIES = {
     "glm4_moe_lite": _DEEPSEEK,
     "glm_moe_dsa": _DEEPSEEK,
     "gpt_oss": Family(
-        router="router", apart=None, transposed=True, interleaved=True, biased=True, activation="swiglu_oai"
+        routers=("router",), transposed=True, interleaved=True, biased=True, activation="swiglu_oai"
     ),
     "granitemoe": _GRANITE,
     "granitemoehybrid": _GRANITE_SHARED,
     "granitemoeshared": _GRANITE_SHARED,
+    "kimi_k2": _DEEPSEEK,
     "llama4_text": Family(
-        block="feed_forward.",
-        router="router",
+        blocks=("feed_forward.",),
+        routers=("router",),
         scoring="sigmoid",
         renormalize=False,
         weight_input=True,
@@ -84,7 +99,10 @@ FAMILIES = {
     "qwen3_5_moe_text": replace(_QWEN2, renormalize=True, reads_norm_topk_prob=False),
     "qwen3_moe": _QWEN3,
     "qwen3_next": replace(_QWEN2, renormalize=True),
+    "qwen3_vl_moe_text": Family(width="moe_intermediate_size", either_order=True),
 }
+# All that lies under any of these, in a layer with experts, is taken to be part of its MoE block.
+BLOCKS = ("mlp.", "block_sparse_moe.", "feed_forward.", "shared_mlp.", "shared_expert")
 # What precedes a layer's number: in a language model, a multimodal one, and one saved without its head.
 _ROOTS = ("model.", "model.language_model.", "language_model.model.", "", "language_model.")
 STEMS = tuple(f"{root}layers." for root in _ROOTS)

@@ -3,6 +3,9 @@
 import json
 import os
 import re
+import sys
+import traceback
+import warnings
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -15,15 +18,24 @@ class CheckpointError(ValueError):
     """A file cannot be used. The message names it, and the cause."""
 
 
+def warn(message: str) -> None:
+    """For what may be wrong, or may not. It is shown at the caller's own line."""
+    callers = enumerate((frame for frame, _ in traceback.walk_stack(sys._getframe())), 1)
+    ours = [
+        level for level, frame in callers if frame.f_globals.get("__name__", "").startswith("moe_kernels.")
+    ]
+    warnings.warn(message, stacklevel=ours[-1] + 1)
+
+
 def check_not_pointer(path: Path, start: bytes) -> None:
     if start.startswith(_LFS_POINTER):
         raise CheckpointError(f"{path}: a Git LFS pointer, not the file itself; run `git lfs pull`")
 
 
-def parse_json(path: Path, text: bytes | str) -> dict[str, Any]:
+def parse_json(path: Path, text: bytes | str, **options: Any) -> dict[str, Any]:
     """From bytes, `json` finds the encoding and skips a byte-order mark."""
     try:
-        value = json.loads(text)
+        value = json.loads(text, **options)
     except (ValueError, RecursionError) as error:
         raise CheckpointError(f"{path}: not valid JSON ({error})") from None
     if not isinstance(value, dict):
@@ -61,7 +73,7 @@ class ModelFiles:
     def find(self, name: str) -> Path | None:
         if self._folder is None:
             return self._download(name)
-        return path if (path := self._folder / name).is_file() else None
+        return path if os.path.isfile(path := self._folder / name) else None  # for any name, however long
 
     def config(self) -> Path:
         if path := self.find("config.json"):
@@ -71,6 +83,11 @@ class ModelFiles:
                 f"{self.name}: not a folder, and neither the hub nor its cache gave config.json"
             )
         raise CheckpointError(f"{self._folder / 'config.json'}: no such file")
+
+    def local_shards(self) -> list[str]:
+        """Not those on the hub, which would all have to be downloaded to find a layer. No hidden files."""
+        paths = self._folder.glob("[!.]*.safetensors") if self._folder else ()
+        return sorted(path.name for path in paths)
 
     def shard(self, name: str, index: Path) -> Path:
         """A file that `index` names."""

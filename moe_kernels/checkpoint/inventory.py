@@ -15,7 +15,7 @@ from ..spec.projection import Projection
 from ..spec.routing import Routing
 from ..spec.weights import ExpertWeights
 from .description import ModelDescription
-from .quantization import Scheme
+from .quantization import Scheme, Schemes
 
 Pair = tuple[ExpertWeights, ExpertWeights]
 _PLAIN_FAMILY = "mixtral"  # no biases, no interleaving, no shared expert
@@ -40,10 +40,18 @@ def plain_model(
 
 def in_format(model: ModelDescription, format: str) -> ModelDescription:
     if format in DTYPES:
-        return dataclasses.replace(model, dtype=DTYPES[format], _schemes=())
+        return stored_as(dataclasses.replace(model, dtype=DTYPES[format]), (None, None))
     if format == model.format:
         return model
-    return dataclasses.replace(model, _schemes=(Scheme(format, VARIANTS[format].variants[format].block),))
+    scheme = Scheme(format, VARIANTS[format].variants[format].block)
+    return stored_as(model, (scheme, scheme))
+
+
+def stored_as(model: ModelDescription, schemes: Schemes) -> ModelDescription:
+    """With all of its experts, routed and shared, in these schemes."""
+    return dataclasses.replace(
+        model, _schemes=tuple(filter(None, schemes)), _routed=(schemes,), _shared=(schemes,)
+    )
 
 
 def laid_out(problem: LayerProblem, foresee: Callable[[Projection], Projection]) -> LayerProblem:
@@ -71,19 +79,22 @@ def _problem(
 def routed_problems(
     model: ModelDescription, *, tp: int = 1, ep: int = 1, batch_invariant: bool = False
 ) -> list[LayerProblem]:
-    """For each rank's routed experts. A configuration does not say if gate and up share a scale."""
+    """For each rank's routed experts in each layer's format."""
     problems = []
-    for weights in _shards(model, tp, ep):
-        problems.append(problem := _problem(model, weights, model.routing, model.experts, batch_invariant))
-        if problem.w13.granularity == "halves":
-            problems.append(dataclasses.replace(problem, w13=problem.w13.replace(granularity="tensor")))
+    for variant in (stored_as(model, schemes) for schemes in model._stored()):
+        for weights in _shards(variant, tp, ep):
+            problems.append(
+                problem := _problem(variant, weights, model.routing, model.experts, batch_invariant)
+            )
+            if problem.w13.granularity == "halves":  # a configuration does not say if they share a scale
+                problems.append(dataclasses.replace(problem, w13=problem.w13.replace(granularity="tensor")))
     return list(dict.fromkeys(problems))
 
 
 def _as_adapters_pose(problem: LayerProblem, model: ModelDescription) -> Iterator[LayerProblem]:
     """Frameworks may route by themselves, ignore `weight_only`, or keep the checkpoint's memory order."""
     orders = [problem]
-    if model._family.transposed and not model._schemes and not problem.w13.interleaved:
+    if model._family.transposed and not problem.w13.traits.is_quantized and not problem.w13.interleaved:
         orders.append(laid_out(problem, Projection.transposed))
     precisions = dict.fromkeys([problem.precision, default_precision(problem.w2.format)])
     for order, precision, routing in itertools.product(orders, precisions, (problem.routing, None)):
@@ -97,10 +108,10 @@ def layer_problems(
     routed = routed_problems(model, tp=tp, ep=ep, batch_invariant=batch_invariant)
     problems = [variant for problem in routed for variant in _as_adapters_pose(problem, model)]
     if model.shared_intermediate:
-        gated = model._family.shared_gate is not None
-        routing = Routing(1, scoring="sigmoid", renormalize=False) if gated else Routing(1)
-        # Quantisers often leave the shared expert alone.
-        for variant in (model, dataclasses.replace(model, _schemes=())):
+        routing = model._family.shared_routing
+        # Quantisers often leave the shared expert alone, and do not always say so.
+        for schemes in (*model._stored(shared=True), (None, None)):
+            variant = stored_as(model, schemes)
             weights = variant.empty_weights(shared=True)
             problems.append(_problem(variant, weights, routing, 1, batch_invariant))
     return list(dict.fromkeys(problems))

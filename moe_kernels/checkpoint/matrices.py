@@ -7,26 +7,26 @@ from typing import Any
 
 import torch
 
-from ..common.checks import FLOATS
+from ..common.checks import FLOATS, check_tensor
 from ..formats import VARIANTS, traits
 from ..formats.scales import E8M0
 from ..spec.weights import ExpertWeights
-from .files import CheckpointError
+from .files import CheckpointError, warn
 from .quantization import Scheme
-from .tensors import Entry, ModelTensors
+from .shards import ModelTensors
+from .tensors import Entry
 
-# What follows a projection's name and a dot or underscore, and the part that such a tensor plays.
+# What follows a projection's name, a dot or underscore, and perhaps `weight_`; and that tensor's part.
 _ROLES = {
     "": "data",
     "weight": "data",
-    "weight_packed": "data",
+    "packed": "data",
     "blocks": "data",
-    "weight_scale": "scale",
-    "weight_scale_inv": "scale",  # multiplies, despite its name
-    "scale_inv": "scale",
+    "scale": "scale",
+    "scale_inv": "scale",  # multiplies, despite its name
     "scales": "scale",
-    "weight_scale_2": "global_scale",
-    "weight_global_scale": "global_divisor",
+    "scale_2": "global_scale",
+    "global_scale": "global_divisor",
     "input_scale": "input_scale",
     "activation_scale": "input_scale",
     "input_global_scale": "fp4_input_scale",
@@ -60,7 +60,7 @@ class Matrix:
         return "mxfp4" if scale.dtype in E8M0 else "nvfp4"
 
     def scheme(self, declared: Iterable[Scheme]) -> Scheme | None:
-        """The declared scheme that the tensors follow, or None if they are not quantised."""
+        """The first declared scheme that the tensors follow, or None if they are not quantised."""
         data, format = self.entries["data"], self.format
         roles = {role.replace("divisor", "scale") for role in self.entries} - {"data", "bias"}
         needed = set(traits(format).tensors[1:])
@@ -101,13 +101,24 @@ class Matrix:
             )
         return entry.row(expert)
 
+    @property
+    def _blocked(self) -> bool:
+        """gpt-oss's MXFP4 is `[N, K/32, 16]`, though its bf16 is transposed."""
+        return self.entries["data"].name.endswith("_blocks")
+
+    @property
+    def _stored_shape(self) -> tuple[int, ...]:
+        k = self.k // traits(self.format).packing
+        return (self.n, k // 16, 16) if self._blocked else (k, self.n) if self.transposed else (self.n, k)
+
+    @property
+    def has_its_shape(self) -> bool:
+        return self._entry("data", 0).shape == self._stored_shape
+
     def read(self, expert: int, scheme: Scheme | None, dtype: torch.dtype) -> ExpertWeights:
         """Weights `[1, N, K]` on the CPU. `dtype` is that of dense values and biases."""
-        stored, format = self._entry("data", expert), self.format
-        k = self.k // traits(format).packing
-        blocked = stored.name.endswith("_blocks")  # gpt-oss: [N, K/32, 16], though its bf16 is transposed
-        transposed = self.transposed and not blocked
-        wanted = (self.n, k // 16, 16) if blocked else (k, self.n) if transposed else (self.n, k)
+        stored, wanted = self._entry("data", expert), self._stored_shape
+        transposed = self.transposed and not self._blocked
         if stored.shape != wanted:
             raise stored.error(
                 f"expected {list(wanted)} for an expert, from config.json, got {list(stored.shape)}"
@@ -115,13 +126,18 @@ class Matrix:
         parts = {role: self._entry(role, expert).read() for role in self.entries}
         parts = {role: (t.T if transposed and t.dim() == 2 else t)[None] for role, t in parts.items()}
         try:
-            return self._weights(parts | {"data": parts["data"].flatten(2)}, scheme, dtype)
+            weights = self._weights(parts | {"data": parts["data"].flatten(2)}, scheme, dtype)
         except ValueError as error:
             raise stored.error(error) from None
+        if weights._float_scale is not None and not weights._float_scale.isfinite().all():
+            warn(str(stored.error("its scale is not finite, so neither are its expert's results")))
+        return weights
 
     def _weights(
         self, parts: dict[str, torch.Tensor], scheme: Scheme | None, dtype: torch.dtype
     ) -> ExpertWeights:
+        for role in parts.keys() & {"bias", "global_divisor"}:  # the conversions below would hide it
+            check_tensor(role, parts[role], (*FLOATS, torch.float64))
         data, bias = parts["data"], parts["bias"].to(dtype) if "bias" in parts else None
         if scheme is None:
             return ExpertWeights.dense(data.to(dtype), bias, interleaved=self.interleaved)
@@ -145,7 +161,7 @@ def entries_of(tensors: ModelTensors, names: Iterable[str], projection: str) -> 
     entries: dict[str, Entry] = {}
     for name in names:
         if name == projection or name.startswith((f"{projection}.", f"{projection}_")):
-            role = _ROLES.get(name[len(projection) + 1 :])
+            role = _ROLES.get(name[len(projection) + 1 :].removeprefix("weight_"))
             if role is None or role in entries:
                 raise tensors[name].error(
                     "an unknown tensor of an expert: this quantisation is not supported"

@@ -99,9 +99,11 @@ class _Reader:
     file: TensorFile
     device: torch.device | str
     backend: str
+    used: set[str] = dataclasses.field(default_factory=set)
 
     def entries(self, prefix: str) -> dict[str, Entry]:
-        names = (name for name in self.file.names() if name.startswith(prefix))
+        names = [name for name in self.file.names() if name.startswith(prefix)]
+        self.used.update(names)
         return {name.removeprefix(prefix): self.file[name] for name in names}
 
     def tensors(self, prefix: str) -> dict[str, torch.Tensor]:
@@ -161,10 +163,12 @@ class _Reader:
         router: nn.Module | None = None,
         shared: nn.Module | None = None,
     ) -> FusedMoE:
+        self.used.add(bias := f"{prefix}score_bias")
+        scores = self.file[bias].read().to(self.device) if bias in self.file.names() else None
         return FusedMoE(
             self.weights(f"{prefix}w13_", **facts["w13"]),
             self.weights(f"{prefix}w2_", **facts["w2"]),
-            Routing(**facts["routing"], bias=self.tensors(f"{prefix}score_").get("bias")),
+            Routing(**facts["routing"], bias=scores),
             activation=Activation(**facts["activation"]),
             router=self.module(f"{prefix}router", facts["router"], router),
             shared_expert=self.module(f"{prefix}shared_expert", facts["shared_expert"], shared),
@@ -197,10 +201,13 @@ def load(
         )
     reader = _Reader(file, device or torch.get_default_device(), resolve(backend))
     try:
-        return reader.layer("", facts["layer"], router, shared_expert)
+        layer = reader.layer("", facts["layer"], router, shared_expert)
     except CheckpointError:
         raise
     except KeyError as error:
         raise CheckpointError(f"{path}: {error} is missing") from error
     except (ValueError, TypeError) as error:
         raise CheckpointError(f"{path}: {error}") from error
+    if unused := [name for name in file.names() if name not in reader.used]:
+        raise CheckpointError(f"{path}: {unused[0]}: a tensor that the saved layer has no use for")
+    return layer

@@ -12,10 +12,9 @@ from typing import Any
 
 import torch
 
-from .files import CheckpointError, ModelFiles, check_not_pointer, parse_json, read_json
+from .files import CheckpointError, check_not_pointer, parse_json, warn
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
-MAX_INDEX_BYTES = 128 << 20
 _DTYPES = {
     "BF16": torch.bfloat16,
     "F16": torch.float16,
@@ -73,6 +72,14 @@ def _naturals(values: Any) -> bool:
     return isinstance(values, list) and all(type(value) is int and 0 <= value < 2**62 for value in values)
 
 
+def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for key, value in pairs:
+        if values.setdefault(key, value) != value:
+            raise ValueError(f"{key} is given twice")
+    return values
+
+
 class TensorFile:
     def __init__(self, path: Path) -> None:
         self.path, size = path, path.stat().st_size
@@ -88,14 +95,30 @@ class TensorFile:
             self._data_start = 8 + length
             self._check_size(size, self._data_start)
             file.seek(8)
-            self._header = parse_json(path, file.read(length))
+            self._header = parse_json(path, file.read(length), object_pairs_hook=_once_each)
         self.metadata = self._header.pop("__metadata__", None)
         for name, facts in self._header.items():
             spans = facts.get("data_offsets") if isinstance(facts, dict) else None
             if not (_naturals(spans) and len(facts["data_offsets"]) == 2 and _naturals(facts.get("shape"))):
                 raise CheckpointError(f"{path}: {name}: the header gives no valid shape and offsets")
-        last = max((facts["data_offsets"][1] for facts in self._header.values()), default=0)
-        self._check_size(size, self._data_start + last)
+        self._check_spans(size)
+
+    def _check_spans(self, size: int) -> None:
+        """The format has no checksum. That its tensors fill the file exactly is the one sign of a shift."""
+        spans = sorted((*facts["data_offsets"], name) for name, facts in self._header.items())
+        end, before, unowned = 0, "", 0
+        for first, last, name in spans:
+            if last < first:
+                raise CheckpointError(f"{self.path}: {name}: it ends before it begins")
+            if first < min(end, last):
+                raise CheckpointError(f"{self.path}: damaged: {name} overlaps {before}")
+            if last > end:
+                end, before, unowned = last, name, unowned + first - end
+        self._check_size(size, needed := self._data_start + end)
+        if size > needed:
+            raise CheckpointError(f"{self.path}: damaged: it has {size} bytes, but its header says {needed}")
+        if unowned:
+            warn(f"{self.path}: {unowned} bytes between its tensors belong to none, so it may be damaged")
 
     def _check_size(self, size: int, needed: int) -> None:
         if size < needed:
@@ -114,41 +137,7 @@ class TensorFile:
         if kind not in _DTYPES:
             raise CheckpointError(f"{self.path}: {name}: dtype {kind} is not supported")
         entry = Entry(self.path, name, _DTYPES[kind], tuple(shape), self._data_start + begin)
-        if end - begin != math.prod(shape) * entry.dtype.itemsize:
+        too_large = math.prod(filter(None, shape)) >= 2**60  # for PyTorch, even if it is empty
+        if too_large or end - begin != math.prod(shape) * entry.dtype.itemsize:
             raise entry.error(f"{end - begin} bytes do not make a {kind} tensor of shape {shape}")
         return entry
-
-
-class ModelTensors:
-    """All of a model's tensors by name. A shard is fetched and opened when one of its own is asked for."""
-
-    def __init__(self, files: ModelFiles) -> None:
-        self._files = files
-        self._open: dict[str, TensorFile] = {}
-        if single := files.find("model.safetensors"):
-            self.path = single
-            self._open[single.name] = TensorFile(single)
-            self._shard_of = dict.fromkeys(self._open[single.name].names(), single.name)
-        elif index := files.find("model.safetensors.index.json"):
-            self.path, shard_of = index, read_json(index, MAX_INDEX_BYTES).get("weight_map")
-            if not isinstance(shard_of, dict) or not all(isinstance(v, str) for v in shard_of.values()):
-                raise CheckpointError(f"{index}: expected a weight_map from tensor names to file names")
-            self._shard_of = shard_of
-        else:
-            raise CheckpointError(
-                f"{files.name}: has neither model.safetensors nor model.safetensors.index.json "
-                "(pickled weights are never read)"
-            )
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._shard_of
-
-    def under(self, prefix: str) -> list[str]:
-        return [name for name in self._shard_of if name.startswith(prefix)]
-
-    def __getitem__(self, name: str) -> Entry:
-        if name not in self:
-            raise CheckpointError(f"{self.path}: has no tensor {name}")
-        if (shard := self._shard_of[name]) not in self._open:
-            self._open[shard] = TensorFile(self._files.shard(shard, self.path))
-        return self._open[shard][name]

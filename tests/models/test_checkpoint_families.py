@@ -9,18 +9,29 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import save_file
-from tiny_families import block_output, config_of, seeded, tiny_model
+from tiny_families import (
+    assert_matches,
+    block_output,
+    config_of,
+    edit_json,
+    edit_tensors,
+    rename_tensors,
+    seeded,
+    tiny_model,
+)
 
 from moe_kernels import FusedMoE, checkpoint
 from moe_kernels.checkpoint.families import FAMILIES
 
+pytestmark = pytest.mark.filterwarnings("error:.*(config.json|safetensors)")
 X = oracle.randn(2, 9, 64)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_a_layer_matches_the_models_block(family, tmp_path):
+@pytest.mark.parametrize("original", [True, False], ids=["as published", "as in memory"])
+@pytest.mark.parametrize("family", sorted(set(FAMILIES) - {"kimi_k2", "qwen3_vl_moe_text"}))
+def test_a_layer_matches_the_models_block(family, original, tmp_path):
     model = tiny_model(family)
-    model.save_pretrained(tmp_path)
+    model.save_pretrained(tmp_path, save_original_format=original)
     layer = FusedMoE.from_pretrained(tmp_path, layer=1)
     assert oracle.error(layer(X), block_output(model.model.layers[1], X)) < 1e-5
 
@@ -31,12 +42,46 @@ def test_a_layer_matches_the_models_block(family, tmp_path):
     assert description.routing.spec(8) == layer.routing.spec(8)
 
 
-@pytest.mark.parametrize("family", ["qwen3_5_moe_text", "deepseek_v3"])
-def test_stacked_experts_load_like_separate_ones(family, tmp_path):
+def test_kimi_k2_is_deepseek_v3(tmp_path):
+    model = tiny_model("deepseek_v3")
+    model.save_pretrained(tmp_path)
+    edit_json(tmp_path / "config.json", model_type="kimi_k2")
+    assert_matches(tmp_path, model.model.layers[1])
+
+
+@pytest.mark.parametrize("transposed", [True, False], ids=["as published", "as in memory"])
+@pytest.mark.parametrize("width", [32, 48, 64], ids=["square w13", "oblong", "square w2"])
+def test_the_shapes_of_qwen3_vl_say_if_it_is_transposed(width, transposed, tmp_path):
+    text = config_of("qwen3_vl_moe_text", moe_intermediate_size=width).to_dict()
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 8}
+    config = transformers.AutoConfig.for_model("qwen3_vl_moe", text_config=text, vision_config=vision)
+    model = seeded(transformers.AutoModelForImageTextToText.from_config(config))
+    model.save_pretrained(tmp_path, save_original_format=False)
+    if transposed:
+        edit_tensors(tmp_path, lambda ts: ts.update({n: t.mT for n, t in ts.items() if ".experts." in n}))
+    assert_matches(tmp_path, model.model.language_model.layers[1])
+
+
+@pytest.mark.parametrize("family", ["granitemoe", "granitemoeshared", "llama4_text", "gpt_oss", "mixtral"])
+def test_any_family_may_have_tensors_for_each_expert(family, tmp_path):
     model = tiny_model(family)
     model.save_pretrained(tmp_path, save_original_format=False)
-    layer = FusedMoE.from_pretrained(str(tmp_path), layer=1)
-    assert oracle.error(layer(X), block_output(model.model.layers[1], X)) < 1e-5
+
+    def split(tensors):
+        for name in [name for name in tensors if ".experts." in name]:
+            (root, _, projection), whole = name.rpartition("."), tensors.pop(name)
+            suffix = "bias" if projection.endswith("bias") else "weight"
+            for expert, part in enumerate(whole):
+                part = part.T if family in ("llama4_text", "gpt_oss") and suffix == "weight" else part
+                halves = (part[::2], part[1::2]) if family == "gpt_oss" else part.chunk(2)
+                parts = {"down": part} if "down" in projection else {"gate": halves[0], "up": halves[1]}
+                tensors.update({f"{root}.{expert}.{p}_proj.{suffix}": t for p, t in parts.items()})
+
+    edit_tensors(tmp_path, split)
+    assert_matches(tmp_path, model.model.layers[1])
+    if family.startswith("granite"):
+        rename_tensors(tmp_path, r"router\.weight", "router.layer.weight")
+        assert_matches(tmp_path, model.model.layers[1])
 
 
 @pytest.mark.parametrize(

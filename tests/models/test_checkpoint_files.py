@@ -6,11 +6,13 @@ import shutil
 import pytest
 import torch
 from huggingface_hub import constants
+from safetensors.torch import load_file, save_file
 from tiny_families import edit_json, edit_tensors, tiny_model
 
 from moe_kernels import FusedMoE
 from moe_kernels.checkpoint import CheckpointError
 
+pytestmark = pytest.mark.filterwarnings("error:.*(config.json|safetensors)")
 INDEX, ROUTER = "model.safetensors.index.json", "model.layers.1.mlp.gate.weight"
 COMMIT = "0123456789" * 4
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 2669283096\n"
@@ -128,6 +130,9 @@ def test_a_config_that_disagrees_with_the_tensors(single, changes, message):
         ("model.safetensors", lambda old: b"", "truncated"),
         ("model.safetensors", lambda old: old[:100], "truncated"),
         ("model.safetensors", lambda old: old[:-1], "truncated"),
+        ("model.safetensors", lambda old: old + b"\0", r"damaged: it has \d+ bytes, but its header says"),
+        ("model.safetensors", lambda old: old[:90_000] + old[80_000:], "damaged: it has"),
+        ("model.safetensors", lambda old: old.replace(b".1.up_proj", b".2.up_proj"), ".*is given twice"),
         ("model.safetensors", lambda old: b"<!DOCTYPE html>", "not a safetensors file"),
         ("model.safetensors", lambda old: b"\xff" * 8 + old[8:], r"a header of \d+ bytes is over the limit"),
         ("model.safetensors", lambda old: old.replace(b"shape", b"shope"), ".*no valid shape"),
@@ -148,6 +153,68 @@ def test_a_damaged_file(single, name, damage, message):
 )
 def test_a_layer_without_experts(single, layer, cause):
     assert_refused(single, f"config.json: layer {layer} {cause}; the layers with experts are 1", layer=layer)
+
+
+def edit_header(path, edit):
+    content = path.read_bytes()
+    end = 8 + int.from_bytes(content[:8], "little")
+    edit(header := json.loads(content[8:end]))
+    text = json.dumps(header).encode()
+    path.write_bytes(len(text).to_bytes(8, "little") + text + content[end:])
+
+
+@pytest.mark.parametrize("shift", [-4, 4])
+def test_tensors_that_overlap(single, shift):
+    def edit(header):
+        header[ROUTER]["data_offsets"] = [offset + shift for offset in header[ROUTER]["data_offsets"]]
+
+    edit_header(single / "model.safetensors", edit)
+    assert_refused(single, "model.safetensors: damaged: .* overlaps")
+
+
+def test_bytes_that_belong_to_no_tensor(single, originals):
+    edit_header(single / "model.safetensors", lambda header: header.pop("lm_head.weight"))
+    with pytest.warns(UserWarning, match="16384 bytes between its tensors belong to none") as seen:
+        assert_loads(single, originals)
+    assert seen[0].filename == __file__
+
+
+@pytest.mark.parametrize("index_is_damaged", [False, True])
+def test_a_single_file_beside_an_index_is_reported(single, sharded, originals, index_is_damaged):
+    shutil.copy(single / "model.safetensors", sharded)
+    if index_is_damaged:
+        (sharded / INDEX).write_text("{")
+    with pytest.warns(UserWarning, match=f"model.safetensors: lies beside {INDEX}"):
+        assert_loads(sharded, originals)
+
+
+def test_an_index_may_name_model_safetensors(single, sharded, originals):
+    shard_of = json.loads((sharded / INDEX).read_text())["weight_map"]
+    (single / INDEX).write_text(json.dumps({"weight_map": dict.fromkeys(shard_of, "model.safetensors")}))
+    assert_loads(single, originals)
+    old = router_shard(sharded).name
+    (sharded / old).rename(sharded / "model.safetensors")
+    (sharded / INDEX).write_text((sharded / INDEX).read_text().replace(old, "model.safetensors"))
+    assert_loads(sharded, originals)
+
+
+def test_a_tensor_that_the_index_leaves_out(sharded):
+    bias = ROUTER.replace("weight", "bias")
+    save_file(load_file(shard := router_shard(sharded)) | {bias: torch.ones(8)}, sharded / "new")
+    (sharded / "new").replace(shard)
+    assert_refused(sharded, f"{bias}: a tensor of the MoE block that {INDEX} leaves out")
+
+
+def test_shards_without_an_index(sharded, originals):
+    shard = router_shard(sharded)
+    (sharded / INDEX).unlink()
+    (sharded / f"._{shard.name}").write_bytes(b"what macOS puts in an archive")
+    assert_loads(sharded, originals)
+    copy = shutil.copy(shard, sharded / "copy.safetensors")
+    assert_refused(sharded, "is also in copy.safetensors, and no index says which counts")
+    copy.unlink()
+    next(sharded.glob("model-00002-*")).unlink()
+    assert_refused(sharded, r"shard 2 of the \d+ named model-\* is missing")
 
 
 def test_missing_things(single, sharded, tmp_path):

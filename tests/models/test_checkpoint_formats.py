@@ -23,6 +23,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from moe_kernels import ExpertWeights, FusedMoE, checkpoint
 from moe_kernels.checkpoint import CheckpointError
 
+pytestmark = pytest.mark.filterwarnings("error:.*(config.json|safetensors)")
 EXPERT, SHARED = "model.layers.1.mlp.experts.{}", "model.layers.1.mlp.shared_experts"
 E4M3 = torch.float8_e4m3fn
 
@@ -174,6 +175,73 @@ def test_gpt_oss_in_mxfp4_matches_transformers_decoding(tmp_path):
 
 
 DOWN = f"{EXPERT.format(3)}.down_proj"
+STATIC = {"quant_method": "fp8", "activation_scheme": "static"}
+
+
+@pytest.mark.parametrize("value", [None, torch.nan, torch.inf])
+@pytest.mark.parametrize("projection", ["gate", "up", "down"])
+def test_an_expert_without_a_sound_input_scale_makes_its_projection_dynamic(folder, projection, value):
+    values, name = quantize_files(folder, fp8_tensor, STATIC), f"{EXPERT.format(3)}.{projection}_proj"
+
+    def edit(tensors):
+        del tensors[f"{name}.input_scale"]
+        tensors.update({} if value is None else {f"{name}.input_scale": torch.tensor(value)})
+
+    edit_tensors(folder, edit)
+    with pytest.warns(UserWarning, match=rf"{name}.*input.scale.*scaled dynamically"):
+        layer = FusedMoE.from_pretrained(folder)
+    assert_holds(layer, values, EXPERT)
+    assert [w.input_scale is None for w in (layer.w13, layer.w2)] == [
+        projection != "down",
+        projection == "down",
+    ]
+    assert layer(oracle.randn(9, 256)).isfinite().all()
+
+
+def test_input_scales_of_zero_matter_only_if_there_is_no_other(folder):
+    quantize_files(folder, fp8_tensor, STATIC)
+    edit_tensors(folder, lambda tensors: tensors[f"{DOWN}.input_scale"].zero_())
+    assert (FusedMoE.from_pretrained(folder).w2.input_scale > 0).all()
+    edit_tensors(folder, lambda ts: [t.zero_() for n, t in ts.items() if "down_proj.input_scale" in n])
+    with pytest.warns(UserWarning, match="no expert's input_scale is positive"):
+        assert FusedMoE.from_pretrained(folder).w2.input_scale is None
+
+
+@pytest.mark.parametrize(
+    ("pack", "declared", "scale"), [(fp8_tensor, STATIC, "weight_scale"), (nvfp4, NVFP4, "weight_scale_2")]
+)
+def test_a_weights_scale_that_is_not_finite_is_named(folder, pack, declared, scale):
+    quantize_files(folder, pack, declared)
+    edit_tensors(folder, lambda tensors: tensors[f"{DOWN}.{scale}"].fill_(torch.nan))
+    with pytest.warns(UserWarning, match=f"{DOWN}.weight: its scale is not finite"):
+        FusedMoE.from_pretrained(folder)
+
+
+def nvfp4_with_a_divisor(matrix):
+    tensors, values = nvfp4(matrix)
+    divisor = 1 / tensors["weight_scale_2"]
+    kept = {"weight_scale": tensors["weight_scale"], "input_global_scale": torch.tensor(1.0)}
+    return kept | {"weight_packed": tensors["weight"], "weight_global_scale": divisor}, values
+
+
+@pytest.mark.parametrize("dropped", ["", "_weight"])
+@pytest.mark.parametrize(
+    ("pack", "declared"),
+    [(nvfp4, NVFP4), (nvfp4_with_a_divisor, NVFP4), (fp8_tensor, STATIC), (fp8_blocks, BLOCKS)],
+)
+def test_the_suffixes_of_stacks_may_lack_the_word_weight(tmp_path, pack, declared, dropped):
+    tiny_model("qwen3_moe", hidden_size=256, moe_intermediate_size=128).save_pretrained(tmp_path)
+    values, root = quantize_files(tmp_path, pack, declared), "model.layers.1.mlp.experts"
+
+    def stack(tensors):
+        for suffix in pack(torch.ones(128, 128))[0]:
+            for whole, parts in (("gate_up_proj", ("gate_proj", "up_proj")), ("down_proj", ("down_proj",))):
+                own = [[tensors.pop(f"{root}.{e}.{part}.{suffix}") for part in parts] for e in range(8)]
+                name = f"{root}.{whole}{f'_{suffix}'.removeprefix(dropped)}"
+                tensors[name] = torch.stack([torch.cat(torch.atleast_1d(each)) for each in own])
+
+    edit_tensors(tmp_path, stack)
+    assert_holds(FusedMoE.from_pretrained(tmp_path, layer=1), values, EXPERT)
 
 
 @pytest.mark.parametrize(

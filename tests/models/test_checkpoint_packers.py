@@ -6,13 +6,13 @@ import oracle
 import pytest
 import torch
 from safetensors.torch import load_file
-from tiny_families import assert_holds, quantize_files, tiny_model
+from tiny_families import assert_holds, edit_json, quantize_files, tiny_model
 from transformers import AutoModelForCausalLM
 
 from moe_kernels import FusedMoE, checkpoint
 from moe_kernels.adapters.transformers import convert
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:.*(config.json|safetensors: )")]
 EXPERT = "model.layers.0.mlp.experts.{}"
 
 
@@ -94,6 +94,39 @@ def test_fp8_meant_for_weights_alone_keeps_16_bit_activations(model, precision, 
     if precision:
         edit_group(tmp_path, input_activations=None)
     assert FusedMoE.from_pretrained(tmp_path).activation_precision == precision
+
+
+@pytest.mark.parametrize(
+    ("targets", "ignore"),
+    [
+        (("Linear", "re:.*experts.*"), []),
+        (("re:.*experts.*", "Linear"), []),
+        (("re:.*self_attn.*", r"re:.*mlp\..*_proj$"), []),
+        (("re:.*mlp.*", "re:.*experts.*"), []),
+        (("re:model.*", "re:experts"), []),
+        (("Linear", "re:.*down_proj"), []),
+        (("model.layers.0.mlp.experts.0.up_proj", "re:.*"), []),
+        (("Linear", "re:.*attn.*"), ["re:.*mlp.experts"]),
+        (("Linear", "re:.*attn.*"), ["re:.*mlp.gate$", "lm_head"]),
+        (("re:.*attn.*", "lm_head"), []),
+    ],
+)
+def test_targets_are_matched_as_by_compressed_tensors(model, targets, ignore, tmp_path):
+    pytest.importorskip("compressed_tensors", reason="needs compressed-tensors; see .ci/steps/models.sh")
+    from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
+
+    holder = expert = torch.nn.Module()
+    for name in EXPERT.format(0).split("."):
+        expert.add_module(name, expert := torch.nn.Module())
+    expert.up_proj, expert.down_proj = torch.nn.Linear(32, 32), torch.nn.Linear(32, 32)
+    groups = {"FP8_DYNAMIC": [targets[0]], "NVFP4A16": [targets[1]]}
+    config = QuantizationConfig(config_groups=groups, ignore=ignore)
+    model.config.save_pretrained(tmp_path)
+    edit_json(tmp_path / "config.json", quantization_config=config.model_dump(mode="json"))
+    apply_quantization_config(holder, config)
+    schemes = (getattr(linear, "quantization_scheme", None) for linear in expert.children())
+    wanted = [{4: "nvfp4", 8: "fp8"}[scheme.weights.num_bits] if scheme else "dense" for scheme in schemes]
+    assert [weights.format for weights in checkpoint.describe(tmp_path).empty_weights()] == wanted
 
 
 def test_convert_packs_again_what_transformers_expanded(model, tmp_path):

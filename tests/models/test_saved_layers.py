@@ -110,6 +110,14 @@ def test_the_file_has_the_permissions_of_any_other(path, tmp_path):
     assert path.stat().st_mode == (tmp_path / "other").stat().st_mode
 
 
+def test_a_file_that_is_longer_than_its_header_says(path):
+    plain_layer().save(path)
+    content = path.read_bytes()
+    path.write_bytes(content[:5000] + content[4000:])
+    with pytest.raises(CheckpointError, match=f"{path.name}: damaged"):
+        FusedMoE.load(path)
+
+
 def test_files_that_are_not_ours_or_not_whole(path):
     plain_layer().save(path)
     tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
@@ -120,6 +128,9 @@ def test_files_that_are_not_ours_or_not_whole(path):
         (tensors, facts | {"version": 2}, "format version 2, but this moe_kernels reads version 1"),
         (tensors, {"version": 1}, "'layer' is missing"),
         ({"w13_data": tensors["w13_data"]}, facts, "w2_data is missing"),
+        (tensors | {"w3_data": torch.ones(1)}, facts, "w3_data: a tensor that the saved layer has no use"),
+        (tensors | {"score_scale": torch.ones(1)}, facts, "score_scale: a tensor that"),
+        (tensors | {"shared_expert.weight": torch.ones(1)}, facts, "shared_expert.weight: a tensor that"),
     ]:
         save_file(kept, path, metadata and {"moe_kernels": json.dumps(metadata)})
         with pytest.raises(CheckpointError, match=f"{path.name}: {message}"):

@@ -8,7 +8,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from moe_kernels import ExpertWeights
+from moe_kernels import ExpertWeights, FusedMoE
 
 _COMMON = {
     "vocab_size": 64,
@@ -66,6 +66,7 @@ CONFIGS = {
     "qwen3_5_moe_text": _QWEN | _SHARED | _LINEAR,
     "qwen3_moe": _QWEN | {"norm_topk_prob": True},
     "qwen3_next": _QWEN | _SHARED | _LINEAR | {"decoder_sparse_step": 2},
+    "qwen3_vl_moe_text": _QWEN,
     # Families that only the adapter serves.
     "jetmoe": _LOCAL | {"kv_channels": 16, "num_attention_heads": 4},
     "nemotron_h": _GROUPED
@@ -104,6 +105,13 @@ def block_output(layer, x):
     return y + layer.shared_mlp(x) if getattr(layer, "shared_mlp", None) else y
 
 
+def assert_matches(folder, decoder_layer, layer=1):
+    x = oracle.randn(2, 9, 64)
+    loaded = FusedMoE.from_pretrained(folder, layer=layer)
+    assert oracle.error(loaded(x), block_output(decoder_layer, x)) < 1e-5
+    return loaded
+
+
 def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
@@ -116,16 +124,23 @@ def edit_tensors(folder, edit):
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
-def quantize_files(folder, pack, quantization_config):
+def rename_tensors(folder, old, new):
+    def edit(tensors):
+        tensors.update({re.sub(old, new, name): tensors.pop(name) for name in list(tensors)})
+
+    edit_tensors(folder, edit)
+
+
+def quantize_files(folder, pack, quantization_config, only=""):
     """`pack(matrix)` gives a projection's tensors by suffix, and the values that they stand for.
 
-    Returns those values by the name of the weight.
+    Returns those values by the name of the weight. `only` is an expression that those names must hold.
     """
     values = {}
 
     def edit(tensors):
         for name in list(tensors):
-            if match := _EXPERT.fullmatch(name):
+            if (match := _EXPERT.fullmatch(name)) and re.search(only, name):
                 packed, values[name] = pack(tensors.pop(name))
                 tensors.update({f"{match[1]}.{suffix}": tensor for suffix, tensor in packed.items()})
 

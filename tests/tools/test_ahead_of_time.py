@@ -76,6 +76,78 @@ def test_a_configuration_foresees_the_shared_expert_and_a_share_of_the_experts(t
     assert {build.key(source, "90a") for source in sources} == keys
 
 
+def test_each_layer_and_shared_expert_is_built_in_its_own_format(tmp_path):
+    block = "model.layers.{}.mlp.{}"
+    algorithms = {
+        block.format(0, "experts"): "NVFP4",
+        block.format(1, "experts"): "FP8_PER_CHANNEL_PER_TOKEN",
+        block.format(3, "experts.gate_up_proj"): "FP8_PER_CHANNEL_PER_TOKEN",
+        block.format(3, "experts.down_proj"): "NVFP4",
+        block.format(0, "shared_expert"): "FP8_PER_CHANNEL_PER_TOKEN",
+        block.format(1, "shared_expert"): "NVFP4",
+    }
+    layers = {name: {"quant_algo": algorithm} for name, algorithm in algorithms.items()}
+    declared = {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+    config = QWEN | {"num_hidden_layers": 4, "moe_intermediate_size": 128, "quantization_config": declared}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+
+    def weights(up, down, experts, width):
+        w13, w2 = (
+            ExpertWeights.quantize(values, format) if format else ExpertWeights.dense(values.bfloat16())
+            for format, values in (
+                (up, torch.ones(experts, 2 * width, 128)),
+                (down, torch.ones(experts, 128, width)),
+            )
+        )
+        if up == "nvfp4":  # gate and up have a scale each in a checkpoint
+            w13 = ExpertWeights.nvfp4(w13.data, w13.scale, torch.ones(experts, 2))
+        return w13, w2
+
+    gate, formats = Routing(1, scoring="sigmoid", renormalize=False), ("nvfp4", "fp8-channel", None)
+    sources = [layer_source(*weights("fp8-channel", "nvfp4", 8, 128))]
+    sources += [layer_source(*weights(format, format, 8, 128)) for format in formats]
+    sources += [layer_source(*weights(format, format, 1, 256), gate, 1) for format in formats]
+    keys = emitted(tmp_path / "out", str(tmp_path))
+    assert [build.key(source, "90a") in keys for source in sources] == [True] * 7
+
+
+def planned(folder):
+    """The command that `make` would run for each source."""
+    plan = subprocess.check_output(["make", "-n", "CUTLASS=."], cwd=folder, text=True).splitlines()
+    return {path.stem: line for path in folder.glob("*.cu") for line in plan if path.name in line}
+
+
+def test_a_second_emit_adds_to_the_makefile(tmp_path):
+    first, makefile = emitted(tmp_path, *SHAPE), tmp_path / "Makefile"
+    makefile.write_text(f"EXTRA_FLAGS = -DMINE\n{makefile.read_text()}")
+    both = emitted(tmp_path, "--grouped-mm", "2,128,128")
+    assert first < both == set(planned(tmp_path))
+    assert all("-DMINE" in command for command in planned(tmp_path).values())
+    times = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.*")}
+    text = makefile.read_text()
+    emitted(tmp_path, *SHAPE)
+    assert makefile.read_text() == text and times == {path: path.stat().st_mtime_ns for path in times}
+
+
+def test_earlier_targets_keep_the_headers_of_their_own_version(tmp_path):
+    first = emitted(tmp_path, *SHAPE)
+    (header := tmp_path / "csrc/sm90/layer.cuh").write_text("// another version's\n")
+    emitted(tmp_path, "--grouped-mm", "2,128,128")
+    assert header.read_text() == "// another version's\n"
+    for key, command in planned(tmp_path).items():
+        searched = next(flag[2:] for flag in command.split() if flag.startswith("-I"))
+        wanted = header if key in first else build.CSRC / "sm90/layer.cuh"
+        assert (tmp_path / searched / "sm90/layer.cuh").read_text() == wanted.read_text()
+
+
+@pytest.mark.parametrize("name", ["Makefile", "makefile", "GNUmakefile"])
+def test_another_makefile_is_left_alone(name, tmp_path, capsys):
+    (tmp_path / name).write_text("all:\n")
+    assert main(["build", *SHAPE, "--emit-source", "--out", str(tmp_path)]) == 1
+    assert f"{name} was not written by moe-kernels" in capsys.readouterr().err
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [(name, "all:\n")]
+
+
 @pytest.mark.parametrize("format", oracle.FORMATS)
 def test_the_foreseen_layout_is_the_packed_one(format):
     weights = oracle.random_weights(format, 3, 20, 160)

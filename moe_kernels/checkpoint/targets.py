@@ -1,0 +1,67 @@
+"""Which modules an entry of a quantisation configuration speaks of."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from .config import Config
+from .families import STEMS, Family
+
+
+@dataclass(frozen=True)
+class Module:
+    """A projection, under each name that it may have had when it was quantised, the most exact first."""
+
+    names: Sequence[str]
+    routed: bool
+
+
+Target = Callable[[Module], bool]
+
+
+def modules(family: Family, layer: int, *, routed: bool) -> list[Module]:
+    """A layer's up and down. As in vLLM, the first expert stands for all."""
+    if routed:
+        own = [(f"experts.0.{up}", f"experts.0.{down}") for _, up, down in family.aparts]
+        own += [*family.stacks, ("experts", "experts")]
+        pairs = [[block + name for name in pair] for pair in own for block in family.blocks]
+    else:
+        shared = family.shared or ""
+        pairs = [[shared + name for name in family.shared_names[-2:]], [shared.rstrip(".")] * 2]
+    return [Module([f"{stem}{layer}.{pair[i]}" for pair in pairs for stem in STEMS], routed) for i in (0, 1)]
+
+
+def anything(module: Module) -> bool:
+    return True
+
+
+def routed(module: Module) -> bool:
+    return module.routed
+
+
+def wildcards(patterns: Sequence[str]) -> Target:
+    """ModelOpt's and Transformers' lists: whole parts of a name, in which `*` is any text."""
+    plain = {pattern.strip(".") for pattern in patterns if "*" not in pattern}
+    starred = [".*".join(map(re.escape, re.split(r"\*+", pattern))) for pattern in patterns if "*" in pattern]
+    regex = re.compile(rf"(^|\.)({'|'.join(starred)})(\.|$)") if starred else None
+
+    def matches(name: str) -> bool:
+        parts = name.split(".")
+        runs = (".".join(parts[i:j]) for j in range(len(parts) + 1) for i in range(j))
+        return not plain.isdisjoint(runs) or bool(regex and regex.search(name))
+
+    return lambda module: any(map(matches, module.names))
+
+
+def name_or_regex(config: Config, patterns: Sequence[str]) -> Target:
+    """compressed-tensors' lists: a whole name, or after `re:` an expression that matches its start."""
+    try:
+        regexes = [re.compile(pattern[3:]) for pattern in patterns if pattern.startswith("re:")]
+    except (re.error, OverflowError, RecursionError) as error:
+        raise config.error(
+            f"{getattr(error, 'pattern', '')!r:.80} is no regular expression: {error}"
+        ) from None
+    plain = set(patterns)
+    return lambda module: any(
+        name in plain or any(regex.match(name) for regex in regexes) for name in module.names
+    )
