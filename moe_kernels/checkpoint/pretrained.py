@@ -139,8 +139,8 @@ class Checkpoint:
             found: dict[int, Expert], part: Part, routing: Routing, routed: bool, **parts: Any
         ) -> FusedMoE:
             weights, precision = self._weights(number, found, part, device, floats, routed)
-            own = {"activation_precision": options.get("activation_precision") or precision}
-            return FusedMoE(*weights, routing, **(options | own | parts | {"activation": model.activation}))
+            parts["activation_precision"] = options.get("activation_precision") or precision
+            return FusedMoE(*weights, routing, activation=model.activation, **(options | parts))
 
         # The shared expert is a layer of one, so that it has every format, and its gate is a routing weight.
         beside = shared and build({0: shared}, WHOLE, family.shared_routing, False, router=gate)

@@ -206,7 +206,7 @@ def load(
         raise
     except KeyError as error:
         raise CheckpointError(f"{path}: {error} is missing") from error
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, OverflowError) as error:
         raise CheckpointError(f"{path}: {error}") from error
     if unused := [name for name in file.names() if name not in reader.used]:
         raise CheckpointError(f"{path}: {unused[0]}: a tensor that the saved layer has no use for")

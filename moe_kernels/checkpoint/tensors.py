@@ -105,9 +105,9 @@ class TensorFile:
 
     def _check_spans(self, size: int) -> None:
         """The format has no checksum. That its tensors fill the file exactly is the one sign of a shift."""
-        spans = sorted((*facts["data_offsets"], name) for name, facts in self._header.items())
+        spans = sorted((facts["data_offsets"], name) for name, facts in self._header.items())
         end, before, unowned = 0, "", 0
-        for first, last, name in spans:
+        for (first, last), name in spans:
             if last < first:
                 raise CheckpointError(f"{self.path}: {name}: it ends before it begins")
             if first < min(end, last):

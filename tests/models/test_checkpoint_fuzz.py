@@ -19,7 +19,7 @@ from moe_kernels.checkpoint.tensors import TensorFile
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(config.json|safetensors)")
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 150))  # more for a longer search
-ODD = [None, True, False, 0, 1, 2, 3, -1, 64, 2**31, 2**61, 10**400, 0.5, 1e300, float("nan"), float("inf")]
+ODD = [None, True, False, 0, 1, 2, 3, -1, 64, 2**31, 2**61, 10**400, 0.5, 1e12, float("nan"), float("inf")]
 ODD += [
     "",
     "1",
