@@ -11,7 +11,7 @@ from ..common.checks import FLOATS, check_tensor
 from ..formats import VARIANTS, traits
 from ..formats.scales import E8M0
 from ..spec.weights import ExpertWeights
-from .files import CheckpointError, warn
+from .files import CheckpointError
 from .quantization import Scheme
 from .shards import ModelTensors
 from .tensors import Entry
@@ -130,7 +130,7 @@ class Matrix:
         except ValueError as error:
             raise stored.error(error) from None
         if weights._float_scale is not None and not weights._float_scale.isfinite().all():
-            warn(str(stored.error("its scale is not finite, so neither are its expert's results")))
+            stored.warn("its scale is not finite, so neither are its expert's results")
         return weights
 
     def _weights(

@@ -13,7 +13,7 @@ from ..spec.partition import WHOLE, Part, cut_w2, cut_w13
 from ..spec.routing import Routing
 from ..spec.weights import ExpertWeights
 from .block import Block, Expert
-from .files import CheckpointError, ModelFiles, PathLike, warn
+from .files import CheckpointError, ModelFiles, PathLike
 from .gates import AlwaysOn, Router
 from .matrices import Matrix
 from .quantization import Scheme, Unsupported, Verdict, precision_of
@@ -59,13 +59,7 @@ class Checkpoint:
         scheme = matrix.scheme([targeted, *others] if isinstance(targeted, Scheme) else others)
         if scheme is not None and scheme != targeted:
             said = f"is {targeted.format}" if isinstance(targeted, Scheme) else "is not quantised"
-            warn(
-                str(
-                    data.error(
-                        f"is read as the {scheme.format} that it holds; the configuration says it {said}"
-                    )
-                )
-            )
+            data.warn(f"is read as the {scheme.format} that it holds; the configuration says it {said}")
         return scheme
 
     def _weights(
@@ -81,7 +75,7 @@ class Checkpoint:
         (first, *_), down = next(iter(found.values()))
         verdicts = map(self._declared.of, modules(self._family, layer, routed=routed))
         up_scheme, down_scheme = map(self._scheme, (first, down), verdicts)
-        channels = part.channels(down.k, down.format)
+        channels, declared = part.channels(down.k, down.format), self._declared.schemes
 
         def read(matrix: Matrix, expert: int, scheme: Scheme | None) -> ExpertWeights:
             return matrix.read(expert, matrix.scheme([scheme, *declared] if scheme else declared), dtype)
@@ -92,7 +86,6 @@ class Checkpoint:
         def read_down(matrix: Matrix, expert: int) -> ExpertWeights:
             return cut_w2(read(matrix, expert, down_scheme), channels)
 
-        declared = self._declared.schemes
         w13 = stack({e: found[e][0] for e in found}, read_up, device, "gate and up")
         w2 = stack({e: [found[e][1]] for e in found}, read_down, device, "down")
         return (w13, w2), precision_of((up_scheme, down_scheme))

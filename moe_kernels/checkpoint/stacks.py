@@ -10,8 +10,8 @@ from tqdm.auto import tqdm
 from ..formats import traits
 from ..spec.partition import pair_up
 from ..spec.weights import ExpertWeights, join
-from .files import warn
 from .matrices import Matrix
+from .tensors import Entry
 from .unread import deferred
 
 Matrices = dict[int, list[Matrix]]  # each expert's one matrix, or its gate and up
@@ -21,7 +21,7 @@ def _layout(weights: ExpertWeights) -> object:
     return weights.block, {name: (tensor.dtype, tensor.shape) for name, tensor in weights.tensors().items()}
 
 
-def _input_scale_fault(matrices: list[Matrix]) -> str | None:
+def _input_scale_fault(matrices: list[Matrix]) -> tuple[Entry, str] | None:
     """The largest static scale serves all experts, so one of zero does no harm."""
     entries = {matrix.entries.get("input_scale"): matrix.entries["data"] for matrix in matrices}
     if not any(entries) or "input_scale" not in traits(matrices[0].format).options:
@@ -29,18 +29,19 @@ def _input_scale_fault(matrices: list[Matrix]) -> str | None:
     positive = False
     for entry, data in entries.items():
         if entry is None:
-            return str(data.error("its input_scale is missing"))
+            return data, "its input_scale is missing"
         if not (scale := entry.read().float()).isfinite().all():
-            return str(entry.error("this input scale is not finite"))
+            return entry, "this input scale is not finite"
         positive |= bool((scale > 0).any())
-    return None if positive else str(data.error("no expert's input_scale is positive"))
+    return None if positive else (data, "no expert's input_scale is positive")
 
 
 def _with_sound_input_scales(found: Matrices) -> Matrices:
     """Calibration gives none to an expert that no token chose, and the others' may be too small for it."""
     if not (fault := _input_scale_fault([matrix for each in found.values() for matrix in each])):
         return found
-    warn(f"{fault}, so this projection's input is scaled dynamically")
+    entry, cause = fault
+    entry.warn(f"{cause}, so this projection's input is scaled dynamically")
 
     def without(matrix: Matrix) -> Matrix:
         kept = {role: entry for role, entry in matrix.entries.items() if role != "input_scale"}

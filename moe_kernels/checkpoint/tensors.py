@@ -52,6 +52,9 @@ class Entry:
     def error(self, cause: object) -> CheckpointError:
         return CheckpointError(f"{self.path}: {self.name}: {cause}")
 
+    def warn(self, cause: object) -> None:
+        warn(f"{self.path}: {self.name}: {cause}")
+
     def row(self, index: int) -> "Entry":
         step = math.prod(self.shape[1:]) * self.dtype.itemsize
         return Entry(self.path, self.name, self.dtype, self.shape[1:], self.offset + index * step)

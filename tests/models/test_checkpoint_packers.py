@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 from moe_kernels import FusedMoE, checkpoint
 from moe_kernels.adapters.transformers import convert
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:.*(config.json|safetensors: )")]
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:.*(config.json|safetensors)")]
 EXPERT = "model.layers.0.mlp.experts.{}"
 
 
