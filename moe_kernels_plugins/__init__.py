@@ -4,6 +4,7 @@ They lie outside `moe_kernels` so that loading them imports neither that package
 """
 
 import os
+from collections.abc import Callable
 from typing import Any
 
 SGLANG_BACKEND = "moe_kernels"
@@ -34,15 +35,27 @@ def sglang() -> None:
     from sglang.srt.arg_groups.choices import add_moe_runner_backend_choices
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
+    pipeline = "sglang.srt.arg_groups.pipeline.run_resolution_pipeline"
+    HookRegistry.register(pipeline, _sglang_resolving, HookType.AROUND)
     HookRegistry.register("sglang.srt.runtime_context.publish", _sglang_published, HookType.AFTER)
     add_moe_runner_backend_choices([SGLANG_BACKEND])
 
 
+def _sglang_names_us(server_args: Any) -> bool:
+    flags = "moe_runner_backend", "speculative_moe_runner_backend"
+    return any(getattr(server_args, flag, None) == SGLANG_BACKEND for flag in flags)
+
+
+def _sglang_resolving(pipeline: Callable[[Any], None], server_args: Any) -> None:
+    if not _sglang_names_us(server_args):
+        return pipeline(server_args)
+    from moe_kernels.adapters.sglang import resolve
+
+    resolve(pipeline, server_args)
+
+
 def _sglang_published(_context: object, server_args: Any, *, role: str, **_: object) -> None:
-    chosen = (
-        getattr(server_args, flag, None) for flag in ("moe_runner_backend", "speculative_moe_runner_backend")
-    )
-    if SGLANG_BACKEND in chosen and role not in _SGLANG_ROLES_WITHOUT_A_MODEL:
+    if _sglang_names_us(server_args) and role not in _SGLANG_ROLES_WITHOUT_A_MODEL:
         from moe_kernels.adapters.sglang import install
 
         install()

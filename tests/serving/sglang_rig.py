@@ -46,12 +46,17 @@ def start(**arguments):
     from sglang.srt.plugins import load_plugins
 
     load_plugins()
-    from sglang.srt.layers.moe.utils import initialize_moe_config
-    from sglang.srt.runtime_context import SpawnRanks, publish
     from sglang.srt.server_args import ServerArgs
 
     arguments = {"model_path": "dummy", "device": DEVICE, "moe_runner_backend": "moe_kernels"} | arguments
-    publish(ServerArgs(**arguments), role="scheduler", ranks=SpawnRanks(world_rank=0))
+    publish(ServerArgs(**arguments))
+
+
+def publish(server_args):
+    from sglang.srt import runtime_context
+    from sglang.srt.layers.moe.utils import initialize_moe_config
+
+    runtime_context.publish(server_args, role="scheduler", ranks=runtime_context.SpawnRanks(world_rank=0))
     initialize_moe_config()
     _join_groups()
 

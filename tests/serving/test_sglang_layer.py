@@ -159,6 +159,18 @@ def test_bypassed_routing_is_materialised_and_made_local():
     checkpoint.check(total, checkpoint.moe(x, logits, Routing(TOP_K)))
 
 
+def test_packed_routing_is_unpacked_and_made_local():
+    from sglang.srt.layers.moe.topk import PackedTopKOutput
+
+    checkpoint, (x, weights, ids) = Checkpoint("bf16"), routed_inputs(9)
+    weights = weights.bfloat16()
+    weights[0] *= -1  # the sign bit must not reach the id
+    packed = PackedTopKOutput((ids << 16) + (weights.view(torch.int16).int() & 0xFFFF), None)
+    want = checkpoint.experts(x, weights, ids)
+    checkpoint.check(ours(checkpoint)(x, packed), want)
+    checkpoint.check(sum(layer(x, packed) for layer in shards(checkpoint, "ep")), want)
+
+
 @pytest.mark.parametrize("kind", ["bf16", "fp8-tensor", *FP4_KINDS])
 def test_an_update_keeps_every_address(kind, monkeypatch):
     repack_fp4(monkeypatch)

@@ -14,7 +14,10 @@ from ...spec.routing import Routing
 from ...spec.weights import ExpertWeights
 from ...spec.workspace import workspace_bytes
 from .parameters import Parameters
-from .policy import Unserved, strict
+from .policy import Unserved, probing, strict
+
+# Static scales of the activations: each token's own scale is at least as exact.
+_UNREAD = ("input_scale", "input_global_scale")
 
 
 def check_limits(dtype: torch.dtype, experts: int, top_k: int) -> None:
@@ -36,6 +39,16 @@ class ServedExperts:
         self._weight_input, self._options = options.pop("weight_input"), options
         self.backend = ""  # chosen by the first `prepare`
         self.declined: dict[str, str] = {}  # the reason of each faster back end
+
+    def check(self, layer: nn.Module, harmless: tuple[str, ...] = ()) -> None:
+        """Precedes the first `prepare`, and changes nothing. `harmless` are further endings of names."""
+        read = [name for projection in self._projections for name in projection.names]
+        names = (name for name, _ in layer.named_parameters(recurse=False))
+        if unread := [name for name in names if name not in read and not name.endswith(_UNREAD + harmless)]:
+            raise Unserved(f"the parameters {', '.join(unread)}")
+        with probing("the weights"):
+            for projection in self._projections:
+                projection.read(layer)
 
     def prepare(self, layer: nn.Module, top_k: int, routing: Routing | None = None, logits: int = 0) -> None:
         """Follows every load. Calls will route by `routing` over `logits` experts, or else bring ids."""

@@ -63,3 +63,8 @@ def take_over(method: object, mixin: type) -> None:
     """Puts `mixin` in front of a quantisation method's class. The loaders branch on its name, so it stays."""
     stock: type = type(method)
     method.__class__ = _with_mixin(mixin, stock)
+
+
+def let_go(method: object) -> None:
+    """Undoes `take_over`."""
+    method.__class__ = type(method).__bases__[1]

@@ -14,7 +14,6 @@ from torch import nn
 from ...formats.base import CHECKPOINT
 from ...spec.weights import ExpertWeights, as_checkpoint
 
-# Static activation scales are not read: each token's own scale is at least as exact.
 _SUFFIXES = {
     "data": ("weight_packed", "weight"),
     "scale": ("weight_scale_inv", "weight_scale"),  # both multiply
@@ -35,6 +34,11 @@ class Parameters:
                 self._loaded[field] = name
         self._live: dict[str, str] = {}  # the parameter that the kernels read
         self._outline: ExpertWeights | None = None  # the stored weights, on the meta device
+
+    @property
+    def names(self) -> list[str]:
+        """Of the loaded parameters that are read."""
+        return list(self._loaded.values())
 
     @property
     def layout(self) -> str | None:

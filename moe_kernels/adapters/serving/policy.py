@@ -1,8 +1,9 @@
 """What happens to a layer that we cannot serve, and how the user learns of it."""
 
+import contextlib
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from moe_kernels_plugins import switch
@@ -10,6 +11,21 @@ from moe_kernels_plugins import switch
 
 class Unserved(RuntimeError):
     """A layer must stay on the framework's kernel. The message names what it has that we lack."""
+
+
+@contextlib.contextmanager
+def probing(what: str) -> Iterator[None]:
+    """A refusal while we try our way becomes the reason for leaving the layer. The framework's may work."""
+    try:
+        yield
+    except (AssertionError, NotImplementedError, TypeError, ValueError) as error:
+        raise Unserved(f"{what}: {error!r}") from error
+
+
+def check_obstacles(obstacles: dict[str, Any]) -> None:
+    for obstacle, present in obstacles.items():
+        if present:
+            raise Unserved(obstacle)
 
 
 def strict() -> bool:

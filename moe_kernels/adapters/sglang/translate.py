@@ -1,19 +1,18 @@
 """SGLang's description of a layer in our terms. Whatever has no translation raises `Unserved`."""
 
-import torch
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.moe_runner.base import MoeRunnerConfig
 from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase
-from sglang.srt.runtime_context import get_device, get_exec, get_lora, get_parallel, get_server_args
+from sglang.srt.runtime_context import get_device
 from torch import nn
-
-from moe_kernels_plugins import SGLANG_BACKEND
 
 from ...formats import nvfp4
 from ...spec.activation import Activation
 from ..serving.experts import check_limits
+from ..serving.options import optional
 from ..serving.parameters import Parameters
 from ..serving.policy import Unserved
+from . import known
 
 # Exact names of methods and compressed-tensors schemes: a subclass may mean something else.
 _FORMATS = {
@@ -30,46 +29,29 @@ _FORMATS = {
 _SCALING_OFF_CUDA = ("deepseek_v2", "glm4_moe", "glm4_moe_lite", "minicpm5")  # modules of sglang.srt.models
 
 
-def check_server() -> None:
-    moe, lora, device = get_exec().moe, get_lora(), get_device().device
-    overruled = get_server_args().moe_runner_backend == SGLANG_BACKEND != moe.moe_runner_backend
-    obstacles = {
-        f"SGLang replaced the runner with {moe.moe_runner_backend}": overruled,
-        f"the {device} device": device not in ("cuda", "cpu"),
-        "ROCm": torch.version.hip is not None,
-        "LoRA": lora.enable_lora or lora.lora_paths,
-        f"the {moe.moe_a2a_backend} dispatcher": moe.moe_a2a_backend != "none",
-        "KTransformers": moe.kt_weight_path is not None,
-        "paged experts": moe.enable_paged_experts,
-        "--dwdp-size": get_parallel().dwdp_size > 1,
-    }
-    for obstacle, present in obstacles.items():
-        if present:
-            raise Unserved(obstacle)
-
-
 def check_layer(layer: FusedMoE) -> None:
     config = layer.moe_runner_config
     if type(layer) is not FusedMoE:
         raise Unserved(f"the layer class {type(layer).__name__}")
     if config.no_combine_rows:
         raise Unserved("an output of uncombined rows")
+    known.CONFIG.check_fields(config)
     check_limits(config.params_dtype, config.num_local_experts, config.top_k or 1)
     activation(config)
 
 
 def weight_format(layer: FusedMoE, method: FusedMoEMethodBase) -> str:
-    name, config = type(layer.scheme or method).__name__, getattr(method, "quant_config", None)
+    name, config = type(layer.scheme or method).__name__, optional(method, "quant_config")
     if name not in _FORMATS:
         raise Unserved(f"the weight format of {name}")
-    if getattr(method, "use_mxfp8", False) or getattr(method, "is_fp4_expert", False):
+    if optional(method, "use_mxfp8") or optional(method, "is_fp4_expert"):
         raise Unserved("mxfp8 or fp4 experts in an fp8 checkpoint")
     if name.startswith(("Fp8", "ModelOpt")):
         if not getattr(config, f"is_checkpoint_{_FORMATS[name]}_serialized"):
             raise Unserved("weights that are quantised while loading")
-        if getattr(config, "is_awq", False):
+        if optional(config, "is_awq"):
             raise Unserved("nvfp4 with AWQ's input scales")
-        if (group := getattr(config, "group_size", nvfp4.GROUP)) != nvfp4.GROUP:
+        if (group := optional(config, "group_size")) not in (None, nvfp4.GROUP):
             raise Unserved(f"nvfp4 in groups of {group}")
     return _FORMATS[name]
 
@@ -78,9 +60,11 @@ def parameters(layer: FusedMoE) -> tuple[Parameters, Parameters]:
     """Valid once the method has created its weights. Tensor parallelism may refine each grid of scales."""
     config, format = layer.moe_runner_config, weight_format(layer, layer.quant_method)
     owner = layer.scheme or layer.quant_method
-    up = getattr(owner, "weight_block_size", None)
-    down = getattr(owner, "w2_weight_block_size", None) or up
+    up = optional(owner, "weight_block_size")
+    down = optional(owner, "w2_weight_block_size") or up
     interleaved = config.gate_up_interleaved and config.gemm1_alpha is not None
+    if type(owner).__name__ == "ModelOptNvFp4FusedMoEMethod":  # for the others, Inkling reorders as it loads
+        interleaved = interleaved or bool(optional(layer, "inference_moe_w13_interleaved"))
     w13 = Parameters(layer, "w13", format=format, block=up and tuple(up), interleaved=interleaved)
     return w13, Parameters(layer, "w2", format=format, block=down and tuple(down))
 

@@ -1,4 +1,4 @@
-"""The two places where we step into vLLM: a layer's choice of method, and the end of loading."""
+"""Where we step into vLLM: a layer's construction, its choice of method, and the end of loading."""
 
 import functools
 import os
@@ -14,16 +14,26 @@ from vllm.model_executor.model_loader import utils as loading
 
 from ..serving.experts import ServedExperts
 from ..serving.hooks import VLLM, require, take_over
-from ..serving.policy import Unserved, leave, report
-from . import translate
+from ..serving.policy import Unserved, leave, probing, report
+from . import known, translate
+from .fallback import REASON, decline
 from .method import OVERRIDES, Method
-
-_REASON = "_moe_kernels_unserved"
 
 
 def attach() -> None:
     require(FusedMoEMethodBase, *OVERRIDES)
-    stock_method, stock_finalize = RoutedExperts._get_quant_method, loading.finalize_model_weights
+    stock_init, stock_method = RoutedExperts.__init__, RoutedExperts._get_quant_method
+    stock_finalize = loading.finalize_model_weights
+
+    @functools.wraps(stock_init)
+    def init(layer: RoutedExperts, layer_name: str, *args: Any, **kwargs: Any) -> None:
+        try:
+            known.ARGUMENTS.check_call(stock_init, layer, layer_name, *args, **kwargs)
+        except Unserved as reason:
+            decline(layer, layer_name, reason)
+        stock_init(layer, layer_name, *args, **kwargs)
+        if isinstance(layer.quant_method, Method):
+            layer.quant_method.note_construction(layer)
 
     @functools.wraps(stock_method)
     def get_quant_method(layer: RoutedExperts, *args: Any, **kwargs: Any) -> FusedMoEMethodBase:
@@ -31,15 +41,21 @@ def attach() -> None:
             with skip_checkpoint_backend_selection():
                 return stock_method(layer, *args, **kwargs)
 
+        if hasattr(layer, REASON):
+            return stock_method(layer, *args, **kwargs)
+        untouched = dict(vars(layer.moe_config))
         try:
             translate.check_layer(layer, get_current_vllm_config())
-            method = without_kernel()
-            translate.weight_format(method)
+            with probing("the checkpoint's method"):
+                method = without_kernel()
+                translate.weight_format(method)
+                if translate.pad_to_whole_blocks(method):
+                    method = without_kernel()
+            known.METHOD.check_overrides(type(method), FusedMoEMethodBase)
         except Unserved as reason:
-            setattr(layer, _REASON, leave(layer.layer_name, str(reason)))
+            decline(layer, layer.layer_name, reason)
+            vars(layer.moe_config).update(untouched)  # our attempt may have padded it
             return stock_method(layer, *args, **kwargs)
-        if translate.pad_to_whole_blocks(method):
-            method = without_kernel()
         take_over(method, Method)
         return method
 
@@ -48,7 +64,7 @@ def attach() -> None:
         stock_finalize(model, *args, **kwargs)
         report(VLLM.logger, VLLM.name, census(model))
 
-    RoutedExperts._get_quant_method = get_quant_method
+    RoutedExperts.__init__, RoutedExperts._get_quant_method = init, get_quant_method
     loading.finalize_model_weights = finalize_model_weights
     # vLLM's own variables enter the key of its compile cache and are sent to Ray workers.
     for variable in ("MOE_KERNELS", "MOE_KERNELS_STRICT", "MOE_KERNELS_BACKEND"):
@@ -60,6 +76,6 @@ def census(model: nn.Module) -> list[ServedExperts | str]:
         if isinstance(layer.quant_method, Method):
             return layer.quant_method.served
         own_choice = f"{type(layer).__name__} chose {type(layer.quant_method).__name__} by itself"
-        return getattr(layer, _REASON, None) or leave(layer.layer_name, own_choice)
+        return getattr(layer, REASON, None) or leave(layer.layer_name, own_choice)
 
     return [fate(layer) for layer in model.modules() if isinstance(layer, RoutedExperts)]

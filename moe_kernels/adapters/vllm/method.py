@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from vllm import envs
-from vllm.config import get_current_vllm_config
+from vllm.config import get_current_vllm_config, set_current_vllm_config
 from vllm.model_executor.layers.fused_moe.config import FusedMoEQuantConfig
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 from vllm.model_executor.layers.fused_moe.oracle.base import make_moe_kernel
@@ -15,7 +15,9 @@ from vllm.v1.worker.workspace import current_workspace_manager, is_workspace_man
 
 from ...spec.routing import Routing
 from ..serving.experts import ServedExperts
-from . import translate
+from ..serving.options import attributes
+from ..serving.policy import Unserved
+from . import fallback, known, translate
 from .modular import MoeKernelsExperts
 
 OVERRIDES = ("process_weights_after_loading", "is_monolithic", "apply", "apply_monolithic", "supports_eplb")
@@ -34,15 +36,29 @@ class Method(FusedMoEMethodBase):
     def is_monolithic(self) -> bool:
         return self._routing is not None
 
-    def create_weights(self, layer: RoutedExperts, *args: Any, **kwargs: Any) -> None:
-        super().create_weights(layer, *args, **kwargs)
+    def create_weights(self, layer: RoutedExperts, **sizes: Any) -> None:
+        super().create_weights(layer, **sizes)
         if self.moe.hidden_dim != self.moe.hidden_dim_unpadded:  # for a dispatcher; no loader writes there
             for name, parameter in layer.named_parameters(recurse=False):
                 if name.startswith(("w13_", "w2_")) and parameter.dim() == 3:
                     parameter.data.zero_()
         self.experts_cls = MoeKernelsExperts
-        self._config = get_current_vllm_config()
-        self.served = ServedExperts(
+        self._config, self._sizes = get_current_vllm_config(), sizes
+        self.served = self._translate(layer)
+
+    def note_construction(self, layer: RoutedExperts) -> None:
+        self._born_with = list(attributes(layer)), [*attributes(self), "_born_with"]
+
+    def _judge_again(self, layer: RoutedExperts) -> None:
+        """The model may have changed the layer since it was built."""
+        for owner, names in zip((layer, self), self._born_with, strict=True):
+            known.ADDITIONS.check_additions(owner, names)
+        translate.check_layer(layer, self._config)
+        self.served = self._translate(layer)
+        self.served.check(layer, harmless=("e_score_correction_bias",))
+
+    def _translate(self, layer: RoutedExperts) -> ServedExperts:
+        return ServedExperts(
             *translate.parameters(layer, self),
             name=layer.layer_name,
             dtype=self.moe.in_dtype,
@@ -56,9 +72,17 @@ class Method(FusedMoEMethodBase):
         return FusedMoEQuantConfig.make()
 
     def process_weights_after_loading(self, layer: RoutedExperts) -> None:
-        first = not self.served.backend
-        runner = self._config.compilation_config.static_forward_context[layer.layer_name]
-        routing = translate.routing(layer, runner.router, self._config)
+        if first := not self.served.backend:
+            try:
+                self._judge_again(layer)
+            except Unserved as reason:
+                with set_current_vllm_config(self._config):
+                    fallback.hand_back(layer, reason, self._sizes)
+                    return layer.quant_method.process_weights_after_loading(layer)
+            runner = self._config.compilation_config.static_forward_context[layer.layer_name]
+            routing = translate.routing(layer, runner.router, self._config)
+        else:
+            routing = self._routing and dataclasses.replace(self._routing, bias=layer.e_score_correction_bias)
         self.served.prepare(layer, translate.slots(layer), routing, self.moe.num_experts)
         self._routing = routing and dataclasses.replace(routing, bias=None)
         if first and routing is None:

@@ -8,6 +8,7 @@ from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import TopKWeightAndReduceNoOP
 
 from ..serving.experts import ServedExperts
+from . import known
 
 Shape = tuple[int, ...]
 
@@ -57,7 +58,12 @@ class MoeKernelsExperts(mk.FusedMoEExpertsModular):
         topk_ids: torch.Tensor,
         expert_map: torch.Tensor | None,
         workspace2: torch.Tensor,
-        **_: object,
+        **rest: object,
     ) -> None:
+        if unknown := known.CALL.unknown(rest | {"post_gemm2_hook": self.post_gemm2_hook}, {}):
+            raise RuntimeError(
+                f"moe_kernels cannot apply {', '.join(unknown)} in {self._layer.layer_name}. "
+                "Start without MOE_KERNELS."
+            )
         call = {"expert_map": expert_map, "out": output, "workspace": workspace2}
         self._served.experts(self._layer, hidden_states, topk_weights, topk_ids, **call)

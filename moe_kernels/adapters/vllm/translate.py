@@ -1,5 +1,6 @@
 """vLLM's description of a layer in our terms. Whatever has no translation raises `Unserved`."""
 
+import torch
 from vllm import envs
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
@@ -14,7 +15,9 @@ from ...formats import nvfp4
 from ...spec.activation import Activation
 from ...spec.routing import Routing
 from ..serving.experts import check_limits
-from ..serving.policy import Unserved
+from ..serving.options import attributes, optional
+from ..serving.policy import Unserved, check_obstacles
+from . import known
 from .parameters import Parameters
 
 # Exact names, here and below: a subclass may mean something else by the same tensors.
@@ -51,10 +54,15 @@ def check_layer(layer: RoutedExperts, config: VllmConfig) -> None:
         "elastic expert parallelism": config.parallel_config.enable_elastic_ep,
         "--monokernel": config.kernel_config.monokernel,
         "activations rounded as in training": moe.qat_activation_key is not None,
+        "weights that the cache daemon has laid out": config.load_config.load_format == "ipc_cache"
+        and torch.get_default_device().type == "meta",
     }
-    for obstacle, present in obstacles.items():
-        if present:
-            raise Unserved(obstacle)
+    for name in ("activation", "swiglu_limit", "swiglu_alpha", "swiglu_beta"):  # vLLM's kernels read either
+        differs = getattr(layer, name) not in (None, getattr(moe, name))
+        obstacles[f"another {name} on the layer than in its configuration"] = differs
+    check_obstacles(obstacles)
+    known.CONFIG.check_fields(moe)
+    known.PARALLEL.check_fields(parallel)
     check_limits(moe.in_dtype, moe.num_experts, slots(layer))
     activation(moe)
 
@@ -69,7 +77,7 @@ def weight_format(method: FusedMoEMethodBase) -> str:
     if name not in _FORMATS:
         raise Unserved(f"the weight format of {name}")
     if _FORMATS[name] == "nvfp4":
-        if (group := getattr(method, "quant_config", method).group_size) != nvfp4.GROUP:
+        if (group := (optional(method, "quant_config") or method).group_size) != nvfp4.GROUP:
             raise Unserved(f"nvfp4 in groups of {group}")
         if envs.VLLM_STRICT_QUANT_SCHEME and not method.use_a16:
             raise Unserved("fp4 activations, on which VLLM_STRICT_QUANT_SCHEME insists")
@@ -78,15 +86,15 @@ def weight_format(method: FusedMoEMethodBase) -> str:
 
 def pad_to_whole_blocks(method: FusedMoEMethodBase) -> bool:
     """Pads a shard that cuts through fp8 blocks, unless vLLM refines their grid. If true, build anew."""
-    block = getattr(method, "weight_block_size", None)
-    if block is None or getattr(method, "weight_scale_refine", None) is not None:
+    block = optional(method, "weight_block_size")
+    if block is None or optional(method, "weight_scale_refine") is not None:
         return False
     return pad_tp_shard_to_weight_blocks(method.moe, block)
 
 
 def parameters(layer: RoutedExperts, method: FusedMoEMethodBase) -> tuple[Parameters, Parameters]:
     """Valid once the method has created its weights."""
-    size = getattr(method, "scale_block_size", None) or getattr(method, "weight_block_size", None)
+    size = optional(method, "scale_block_size") or optional(method, "weight_block_size")
     facts = {"format": weight_format(method), "block": None if size is None else (size[0], size[1])}
     interleaved = method.moe.activation.value == "swigluoai"
     return Parameters(layer, "w13", **facts, interleaved=interleaved), Parameters(layer, "w2", **facts)
@@ -107,6 +115,23 @@ def activation(moe: FusedMoEConfig) -> Activation:
     raise Unserved(f"the activation {name} with alpha {alpha}, beta {beta} and limit {limit}")
 
 
+def _follows_layer(router: FusedMoERouter, layer: RoutedExperts) -> bool:
+    """A model may bring a router of its own, with other settings than it gives the layer."""
+    settings = attributes(router)
+    shared = ["top_k", "renormalize", "scoring_func"]
+    if grouped := settings.get("use_grouped_topk", "topk_group" in settings):
+        shared += ["num_expert_group", "topk_group"]
+    return (
+        not known.ROUTER.unknown(settings, {})
+        and all(settings[name] == getattr(layer, name) for name in shared if name in settings)
+        and settings.get("e_score_correction_bias") is layer.e_score_correction_bias
+        and settings.get("routed_scaling_factor", 1) == layer.routed_scaling_factor
+        and not settings.get("num_fused_shared_experts")
+        # On a GPU, a single group gets a router without groups.
+        and (grouped == layer.use_grouped_topk or layer.num_expert_group == 1)
+    )
+
+
 def routing(layer: RoutedExperts, router: FusedMoERouter, config: VllmConfig) -> Routing | None:
     """The router's recipe, or None if more than a choice of experts would be lost by bypassing it."""
     moe, bias = layer.moe_config, layer.e_score_correction_bias
@@ -114,8 +139,7 @@ def routing(layer: RoutedExperts, router: FusedMoERouter, config: VllmConfig) ->
         type(router).__name__ not in _ROUTERS
         or layer.scoring_func not in ("softmax", "sigmoid")
         or layer.custom_routing_function is not None
-        or router.bias_vl is not None
-        or router.eplb_state is not None
+        or not _follows_layer(router, layer)
         or moe.has_hash_routing
         or moe.require_decomposed_backend
         or slots(layer) != moe.experts_per_token

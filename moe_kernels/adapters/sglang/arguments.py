@@ -1,0 +1,103 @@
+"""The server's choice of runner: ours where we can serve, and SGLang's own wherever we cannot.
+
+SGLang chooses a runner for the model and the GPU only under `auto`, and much else follows from that choice.
+So it resolves its arguments as if we had not been named, and we take the runner's place afterwards.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from sglang.srt.arg_groups.model_override_base import model_config_of
+from sglang.srt.arg_groups.overrides import declare_resolution, resolution_result
+from sglang.srt.runtime_context import get_context, get_exec, get_server_args, get_spec
+
+from moe_kernels_plugins import SGLANG_BACKEND
+
+from ..serving.hooks import SGLANG
+from ..serving.options import optional
+from ..serving.policy import Unserved, check_obstacles, leave
+
+TARGET, DRAFT = "moe_runner_backend", "speculative_moe_runner_backend"
+_OWN_CHOICES = "_moe_kernels_own_choices"  # on the record, which carries it to the workers
+# Values of --quantization.
+_FP8_CHECKPOINTS, _NEEDING_A_RUNNER = ("fp8",), ("mxfp8", "nvfp4_online")
+# Architectures that demand one of SGLang's runners by name.
+_NAMING_A_RUNNER = ("BeamFor", "ErgoFor", "FlintFor", "NemotronShortcutFor", "Step5For")
+
+
+def resolve(pipeline: Callable[[Any], None], server_args: Any) -> None:
+    value = functools.partial(resolution_result, server_args)
+    ours = [flag for flag in (TARGET, DRAFT) if value(flag) == SGLANG_BACKEND]
+    earlier, draft_follows = list(optional(server_args, "_resolved_overrides") or ()), value(DRAFT) is None
+    unset = {TARGET: "auto", DRAFT: None}
+    declare_resolution(server_args, SGLANG_BACKEND, **_flags({flag: unset[flag] for flag in ours}, False))
+    try:
+        pipeline(server_args)
+    except (AssertionError, ValueError) as error:
+        if value(TARGET) == "auto" or any(_server_obstacles(server_args).values()):
+            raise
+        # The runner that it chose may have limits that we do not have.
+        SGLANG.logger.warning("SGLang rejects these arguments with %s: %s", value(TARGET), error)
+        server_args._resolved_overrides = earlier
+        return pipeline(server_args)
+    if draft_follows and value(DRAFT) == value(TARGET):
+        ours.append(DRAFT)
+    setattr(server_args, _OWN_CHOICES, {flag: value(flag) or "auto" for flag in ours})
+    if not any(_obstacles(server_args).values()):
+        declare_resolution(server_args, SGLANG_BACKEND, **_flags(dict.fromkeys(ours, SGLANG_BACKEND), True))
+
+
+def _flags(runners: dict[str, Any], explicit: bool) -> dict[str, Any]:
+    return runners | {f"_{flag}_explicitly_set": explicit for flag in runners}
+
+
+def own_choice(flag: str) -> str:
+    """The runner that SGLang would have had without us."""
+    return str((optional(get_server_args(), _OWN_CHOICES) or {}).get(flag, "auto"))
+
+
+def _server_obstacles(server_args: Any) -> dict[str, Any]:
+    value = functools.partial(resolution_result, server_args)
+    return {
+        f"the {value('device')} device": value("device") not in ("cuda", "cpu"),
+        "ROCm": torch.version.hip is not None,
+        "LoRA": value("enable_lora") or value("lora_paths"),
+        f"the {value('moe_a2a_backend')} dispatcher": value("moe_a2a_backend") != "none",
+        "KTransformers": value("kt_weight_path") is not None,
+        "paged experts": value("enable_paged_experts"),
+        "--dwdp-size": value("dwdp_size") > 1,
+        f"the {value('quantization')} format": value("quantization") in _NEEDING_A_RUNNER,
+    }
+
+
+def _obstacles(server_args: Any) -> dict[str, Any]:
+    """What shapes the whole model by the runner's name, so that no single layer can be left to SGLang."""
+    obstacles = _server_obstacles(server_args)
+    if server_args.model_path.lower() in ("none", "dummy") or getattr(server_args, TARGET) != SGLANG_BACKEND:
+        return obstacles
+    model = model_config_of(server_args)
+    architecture = (model.hf_config.architectures or [""])[0]
+    return obstacles | {
+        "fp4 experts in an fp8 checkpoint": model.is_fp4_experts
+        and model.quantization in _FP8_CHECKPOINTS
+        and model.nvfp4_moe_meta is None,
+        "the activation situ": optional(model.hf_text_config, "hidden_act") == "situ",
+        f"{architecture} needs one of SGLang's runners": architecture.startswith(_NAMING_A_RUNNER),
+    }
+
+
+def step_aside_if_needed() -> None:
+    """Follows the publication of the arguments, in each worker."""
+    server_args, runner = get_server_args(), get_exec().moe.moe_runner_backend
+    overruled = server_args.moe_runner_backend == SGLANG_BACKEND != runner
+    try:
+        check_obstacles(_obstacles(server_args) | {f"SGLang replaced the runner with {runner}": overruled})
+    except Unserved as reason:
+        leave("this server", str(reason))
+        SGLANG.logger.warning("moe_kernels serves no MoE layers: all are left to SGLang (%s)", reason)
+        # Our name is still there if the arguments were resolved before the plugin was loaded.
+        runners = {TARGET: runner, DRAFT: get_spec().speculative_moe_runner_backend}
+        ours = {flag: own_choice(flag) for flag, name in runners.items() if name == SGLANG_BACKEND}
+        get_context().override(SGLANG_BACKEND, **_flags(ours, False))

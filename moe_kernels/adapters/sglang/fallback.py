@@ -1,0 +1,52 @@
+"""Leaving a layer to SGLang."""
+
+import contextlib
+from collections.abc import Iterator
+
+import msgspec
+from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+from sglang.srt.layers.moe.utils import MoeRunnerBackend, current_moe_backends
+from sglang.srt.runtime_context import get_model
+
+from ..serving.hooks import let_go
+from ..serving.policy import Unserved, leave
+
+REASON = "_moe_kernels_unserved"
+LOADING = ("process_weights_after_loading", "restore_weights_before_loading")
+
+
+@contextlib.contextmanager
+def as_if_chosen(backend: MoeRunnerBackend, *, explicit: bool = False) -> Iterator[None]:
+    backends = msgspec.structs.replace(
+        current_moe_backends(), runner_backend=backend, runner_backend_explicit=explicit
+    )
+    with get_model().override(moe_backends=backends):
+        yield
+
+
+def settle(layer: FusedMoE, backend: MoeRunnerBackend, reason: str) -> None:
+    """The method asks for the runner's name again, long after the layer was built."""
+    setattr(layer, REASON, reason)
+    for name in (*LOADING, "apply"):
+        setattr(layer.quant_method, name, as_if_chosen(backend)(getattr(layer.quant_method, name)))
+
+
+def hand_back(layer: FusedMoE, unserved: Unserved) -> None:
+    """For a layer that is loaded but not processed.
+
+    Its weights and its model's routing suit Triton's and Marlin's runners, so it gets one of those.
+    """
+    method, config = layer.quant_method, layer.moe_runner_config
+    reason = leave(layer.layer_name, str(unserved))
+    let_go(method)
+    del method.runner
+    with as_if_chosen(MoeRunnerBackend.TRITON, explicit=True):
+        method.create_moe_runner(layer, config)
+        backend = method.get_moe_runner_backend(layer)
+    if backend not in (MoeRunnerBackend.TRITON, MoeRunnerBackend.MARLIN):
+        raise Unserved(
+            f"moe_kernels cannot serve {layer.layer_name} ({reason}), and learned of it after the weights "
+            "were loaded in another order than SGLang's kernel needs. Choose another --moe-runner-backend."
+        )
+    layer.runner, layer.runner_backend, config.runner_backend = method.runner, backend, backend
+    settle(layer, backend, reason)
