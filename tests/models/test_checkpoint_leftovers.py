@@ -7,7 +7,7 @@ import oracle
 import pytest
 import torch
 import transformers
-from tiny_families import assert_matches, config_of, edit_json, edit_tensors, tiny_model
+from tiny_families import assert_matches, config_of, edit_json, edit_tensors, seeded, tiny_model
 
 from moe_kernels import FusedMoE
 from moe_kernels.checkpoint import CheckpointError, describe
@@ -112,7 +112,8 @@ def test_deepseeks_limit_clamps_routed_and_shared_experts(limit, tmp_path):
 @pytest.mark.parametrize("nested", [False, True])
 def test_a_null_norm_topk_prob_is_false(nested, tmp_path):
     saved(tmp_path, "deepseek_v3", norm_topk_prob=None)
-    wanted, path = transformers.AutoModelForCausalLM.from_pretrained(tmp_path), tmp_path / "config.json"
+    config, path = transformers.AutoConfig.from_pretrained(tmp_path), tmp_path / "config.json"
+    wanted = seeded(transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager"))
     if nested:
         path.write_text(json.dumps({"text_config": json.loads(path.read_text())}))
     assert not assert_matches(tmp_path, wanted.model.layers[1]).routing.renormalize
