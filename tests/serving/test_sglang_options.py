@@ -133,6 +133,18 @@ def test_a_layer_that_went_back_runs():
     checkpoint.check(call(layer, *given), checkpoint.experts(*given))
 
 
+def test_the_log_names_what_sent_a_layer_back(caplog):
+    from moe_kernels.adapters.sglang.hooks import _build_model
+
+    checkpoint = Checkpoint("bf16")
+    model = _build_model(lambda: torch.nn.ModuleList([build(checkpoint), build(checkpoint)]))
+    model[1].new_option = True
+    for layer in model:
+        load(layer, checkpoint)
+    assert caplog.text.count("serves 1 of 2 MoE layers") == 1
+    assert "1 left to SGLang (the layer's new_option)" in caplog.text
+
+
 def test_a_parameter_that_we_would_not_read_leaves_the_layer(monkeypatch):
     from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod
 
