@@ -80,8 +80,8 @@ def _ask_families(backend: str, kind: type, device: torch.device, ask: Callable[
             if family.wrong_chip(device) is None:
                 return ask(family)
         except Declined as reason:
-            refusals.append(reason)
-    raise refusals[0] if refusals else Declined(able[0].wrong_chip(device))
+            refusals.append(str(reason))  # its traceback would keep a repacked copy alive
+    raise Declined(refusals[0] if refusals else able[0].wrong_chip(device))
 
 
 def first(

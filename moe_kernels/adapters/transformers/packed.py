@@ -10,7 +10,8 @@ import torch
 
 from ...checkpoint import CheckpointError
 from ...checkpoint.files import ModelFiles
-from ...checkpoint.pretrained import Checkpoint, ModelTensors
+from ...checkpoint.pretrained import Checkpoint
+from ...checkpoint.shards import ModelTensors
 from ...common.checks import FLOATS
 from ...formats import VARIANTS
 from ...spec.weights import ExpertWeights, decode
