@@ -1,5 +1,6 @@
 """The mixture-of-experts layer as a module."""
 
+import warnings
 from collections.abc import Callable
 from os import PathLike
 from typing import Any
@@ -14,11 +15,13 @@ from .common.memory import has_values
 from .common.torch_internals import is_autocasting
 from .runtime import dispatch, ops
 from .runtime.autocast import autocast
-from .runtime.runner import Runner
+from .runtime.runner import WORKSPACE_IN_USE, Runner
 from .runtime.state import ExpertState, Parts
 from .spec.activation import SILU, Activation
 from .spec.problems import Options
 from .spec.routing import Routing
+from .spec.stored import may_overlap
+from .spec.switches import switch
 from .spec.tokens import Chosen, Scored
 from .spec.weights import ExpertWeights
 
@@ -84,22 +87,22 @@ class FusedMoE(ExpertState):
         elif isinstance(matrix, torch.Tensor) and matrix.shape[1:] == (hidden,):
             experts = len(matrix)
         half = any(getattr(hint, "dtype", None) == torch.float16 for hint in (matrix, w13.bias))
-        request = dispatch.resolve(backend)
+        request, batch_invariant = dispatch.resolve(backend), switch("batch_invariant", batch_invariant)
         options = Options(activation, routing.weight_input, activation_precision, batch_invariant, request)
         super().__init__(Parts(w13, w2, routing), options, experts, torch.float16 if half else torch.bfloat16)
         self.router, self.shared_expert = router, shared_expert
 
     @property
     def w13(self) -> ExpertWeights:
-        return self._current().w13
+        return self._seen().w13
 
     @property
     def w2(self) -> ExpertWeights:
-        return self._current().w2
+        return self._seen().w2
 
     @property
     def routing(self) -> Routing:
-        return self._current().routing
+        return self._seen().routing
 
     @property
     def activation(self) -> Activation:
@@ -131,23 +134,41 @@ class FusedMoE(ExpertState):
         if not isinstance(x, torch.Tensor):
             check_type("x", x, torch.Tensor)
         if router_logits is None:
-            if self.router is None:
-                raise ValueError("router_logits: expected a tensor, since this layer has no router, got None")
-            router_logits = self._beside(self.router, x)
+            router_logits = self._logits(x)
         experts, shared_expert = check_width("router_logits", router_logits), self.shared_expert
-        shared = None if shared_expert is None else self._beside(shared_expert, x)
-        if is_autocasting():
-            x = autocast(x, self._parts.w13)
-        if ops.is_observed(x, router_logits, out):
+        rows = autocast(x, self._parts.w13) if is_autocasting() else x
+        observed, target = ops.is_observed(rows, router_logits, out), out
+        # The shared expert may work in place or return its input, so it comes last, and `x` must last too.
+        if shared_expert is not None:
+            if observed or (isinstance(out, torch.Tensor) and may_overlap(out, x)):
+                target = None
+            if not observed and isinstance(workspace, torch.Tensor) and may_overlap(workspace, x):
+                warnings.warn(WORKSPACE_IN_USE, stacklevel=1)
+                workspace = None
+        if observed:
             w13, w2, routing = self._traced()
-            tokens = Scored(x, expert_map, router_logits, routing.bias)
-            y = ops.call_layer(tokens, w13, w2, routing, self._options, out)
+            tokens = Scored(rows, expert_map, router_logits, routing.bias)
+            y = ops.call_layer(tokens, w13, w2, routing, self._options, target)
         else:
             w13, w2, routing = self._current()
-            call = x.dtype, routing.top_k, experts
+            call = rows.dtype, routing.top_k, experts
             runner = self._runners.get(call) or self._runner(*call)
-            y = runner.run(Scored(x, expert_map, router_logits, routing.bias), (w13, w2), out, workspace)
-        return y if shared is None else y.add_(shared)
+            tokens = Scored(rows, expert_map, router_logits, routing.bias)
+            y = runner.run(tokens, (w13, w2), target, workspace)
+        if shared_expert is None:
+            return y
+        y.add_(self._beside(shared_expert, x))
+        return y if target is out else ops.deliver(y, out)
+
+    def _logits(self, x: torch.Tensor) -> torch.Tensor:
+        if (router := self.router) is None:
+            raise ValueError("router_logits: expected a tensor, since this layer has no router, got None")
+        if type(router) is LinearRouter or ops.is_observed(x) or x.is_inference():  # the last has no version
+            return self._beside(router, x)
+        version, logits = x._version, self._beside(router, x)
+        if x._version != version:
+            warnings.warn("router: it wrote to its input, and the experts see what it left", stacklevel=1)
+        return logits
 
     def _beside(self, module: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor) -> torch.Tensor:
         hidden = self._parts.w2.shape[1]

@@ -3,12 +3,13 @@
 from typing import Any
 
 import torch
-from torch import distributed, nn
+from torch import distributed
 
 from .checkpoint.files import PathLike
 from .checkpoint.pretrained import Checkpoint
-from .common.checks import FLOATS, check_choice, check_tensor
+from .common.checks import FLOATS, check_choice, check_tensor, check_type
 from .layer import FusedMoE
+from .runtime.loading import LoadsWhole
 from .spec.partition import Part, cut_w2, cut_w13
 from .spec.weights import as_checkpoint
 
@@ -26,7 +27,7 @@ def _part(group: Group, by: str, tokens: str) -> Part:
     return Part(by, rank, distributed.get_world_size(group))
 
 
-class ShardedMoE(nn.Module):
+class ShardedMoE(LoadsWhole):
     """One rank's part of a layer, in `local`. Every rank of the group must make every call.
 
     With `tokens="replicated"`, all ranks pass the same tokens and one all-reduce gives each the whole
@@ -74,12 +75,9 @@ class ShardedMoE(nn.Module):
     def forward(self, x: torch.Tensor, router_logits: torch.Tensor | None = None) -> torch.Tensor:
         if self.tokens == "replicated":
             y = self._all_reduce(self.local(x, router_logits, expert_map=self.expert_map))
-        elif router_logits is not None:
-            y = self._all_to_all(x, router_logits)
-        elif self.local.router is not None:
-            y = self._all_to_all(x, self.local._beside(self.local.router, x))
         else:
-            raise ValueError("router_logits: expected a tensor, since this layer has no router, got None")
+            check_type("x", x, torch.Tensor)
+            y = self._all_to_all(x, self.local._logits(x) if router_logits is None else router_logits)
         return y if self.shared_expert is None else y.add_(self.local._beside(self.shared_expert, x))
 
     def _all_reduce(self, y: torch.Tensor) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """e4m3 values under a float32 scale per tensor, half, channel or block."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -35,6 +36,23 @@ def _check_scale(
         f"scale: expected shape [{experts}], [{experts}, 2], [{experts}, {n}], [{experts}, {n}, 1] or "
         f"{list(grid)} (128x128 blocks; give block= for another size), got {list(scale.shape)}"
     )
+
+
+def warn_if_ambiguous(shape: tuple[int, int, int], interleaved: bool) -> None:
+    """For a scale that was read as a grid of `BLOCK`s by its shape alone, which other meanings may share."""
+    _, n, k = shape
+    grid, half = (Scaling("block", BLOCK).shape(rows, k) for rows in (n, n // 2))
+    if n % 2 or grid[0] != 2 * half[0] or torch.compiler.is_compiling():  # a warning would break the graph
+        return
+    ends_within = n // 2 % BLOCK[0] != 0  # else the gate rows end with a block, and all meanings agree
+    if grid == (2, 1) and (ends_within or interleaved):
+        other = "one scale for gate and one for up; for that, give it as [E, 2]"
+    elif ends_within and not interleaved:
+        other = "a grid for gate above a grid for up; for that, repeat its rows to fit a finer block="
+    else:
+        return
+    message = f"scale: [E, {grid[0]}, {grid[1]}] is read as 128x128 blocks, which block={BLOCK} confirms"
+    warnings.warn(f"{message}. It also fits {other}", stacklevel=3)
 
 
 def _check(

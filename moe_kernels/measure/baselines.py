@@ -9,6 +9,7 @@ from torch.nn.functional import grouped_mm, linear
 from ..layer import FusedMoE
 from ..reference.activation import activate
 from ..spec.routing import Routing
+from ..spec.switches import switch
 from ..spec.weights import ExpertWeights, decode
 
 
@@ -21,7 +22,7 @@ def relative_error(got: torch.Tensor, want: torch.Tensor) -> float:
 
 def error_bound(*, fp8: bool) -> float:
     """The most `relative_error` that a right layer shows, with activations in fp8 or in 16 bits."""
-    return 0.06 if fp8 else 0.01
+    return 0.06 if switch("fp8", fp8) else 0.01
 
 
 def float32_moe(layer: FusedMoE, x: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:

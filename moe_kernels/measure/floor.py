@@ -8,6 +8,7 @@ import torch
 from ..common.torch_internals import scaled_mm
 from ..layer import FusedMoE
 from ..spec.problems import default_precision
+from ..spec.switches import switch
 from .timing import Inputs, seconds_per_call
 
 
@@ -24,7 +25,7 @@ def bandwidth(device: torch.device) -> float:
 @functools.cache
 def matmul_rate(device: torch.device, *, fp8: bool = False) -> float:
     """FLOP/s of a large dense matmul in PyTorch: in fp8 if asked and the device has it."""
-    size = 8192 if device.type == "cuda" else 512
+    size, fp8 = 8192 if device.type == "cuda" else 512, switch("fp8", fp8)
     # Zeros draw the least power, so the clock stays at its highest: a floor must not be beaten.
     a = torch.zeros(size, size, device=device)
     if device.type != "cuda":

@@ -9,6 +9,7 @@ from ..formats import VARIANTS
 from ..formats.dense import DTYPES
 from ..layer import FusedMoE
 from ..spec.routing import Routing
+from ..spec.switches import switch
 from ..spec.weights import ExpertWeights
 
 FORMATS = (*DTYPES, *VARIANTS)
@@ -33,7 +34,7 @@ def random_weights(
     def normal(size: tuple[int, ...], std: float) -> torch.Tensor:
         return torch.empty(size, dtype=dtype, device=device).normal_(0, std, generator=generator)
 
-    data, biases = normal(shape, shape[2] ** -0.5), normal(shape[:2], 0.1) if bias else None
+    data, biases = normal(shape, shape[2] ** -0.5), normal(shape[:2], 0.1) if switch("bias", bias) else None
     return in_format(data, format, biases)
 
 

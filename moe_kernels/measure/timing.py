@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from ..spec.switches import switch
+
 Inputs = Sequence[tuple[torch.Tensor, ...]]
 _TURN_SECONDS = 0.025  # long against the clock's resolution, short against the GPU's power limiter
 
@@ -36,7 +38,7 @@ def timer(function: Callable[..., object], inputs: Inputs, *, graph: bool = True
     """
     device = inputs[0][0].device
     function(*inputs[0])
-    captured = torch.cuda.CUDAGraph() if graph and device.type == "cuda" else None
+    captured = torch.cuda.CUDAGraph() if switch("graph", graph) and device.type == "cuda" else None
 
     def rotate() -> None:
         for arguments in inputs:

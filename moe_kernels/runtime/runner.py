@@ -3,6 +3,7 @@
 A decode step takes a few microseconds, so every line of `Runner.run` counts.
 """
 
+import warnings
 from collections.abc import Hashable, Iterator
 from functools import lru_cache
 from typing import Any
@@ -10,24 +11,34 @@ from typing import Any
 import torch
 
 from ..common.checks import FLOATS, check_choice, check_tensor
-from ..common.memory import ceil_div, is_packed, made_current, overlap
+from ..common.memory import ceil_div, made_current
 from ..common.torch_internals import current_gpu
 from ..spec.activation import Activation
 from ..spec.family import Kernel, Stacks
 from ..spec.problems import MatmulProblem, Options, layer_problem
 from ..spec.routing import Routing
+from ..spec.stored import check_stored, extent, readable
 from ..spec.tokens import MAX_ROWS, Grouped, Tokens
 from ..spec.weights import ExpertWeights
 from ..spec.workspace import CHUNK_STEP, chunk_tokens, workspace_bytes
 from . import dispatch
 
 _WORKSPACE_DTYPES = (torch.uint8, torch.int8, *FLOATS)
+WORKSPACE_IN_USE = "workspace: it is not used, since an input lies in the same memory"
 
 
 class Runner:
-    def __init__(self, problem: Any, chunk: int, request: str) -> None:
+    def __init__(self, problem: Any, chunk: int, request: str, weights: Stacks) -> None:
+        """It serves, and does not keep, `weights` and any others of their signatures."""
         self.problem, self.chunk, self.choice = problem, chunk, dispatch.kernel(problem, request)
         self._kernel: Kernel = self.choice.served.__call__  # Python calls a method sooner than an object
+        if any(readable(stack) is not stack for stack in weights):
+            self._kernel = self._on_copies
+        self._extents = [
+            (side, name, extent(tensor))
+            for side, stack in enumerate(weights)
+            for name, tensor in stack.tensors().items()
+        ]
         self._gpu = problem.device.index if problem.device.type == "cuda" else None
         self._out_dtype = getattr(problem, "out_dtype", problem.dtype)
         self._keeps_dtype = self._out_dtype == problem.dtype
@@ -43,14 +54,14 @@ class Runner:
         shape = tokens.flatten(self.problem)
         x, flat = tokens.x, len(shape) == 2
         rows = shape[0] if flat else len(x)
-        if out is not None and self._is_writable(out, shape, tokens):
+        if out is not None and self._is_writable(out, shape, tokens, weights):
             result = out
         elif flat and tokens.in_place:  # the quickest way to make a tensor
             result = torch.empty_like(x)
         else:
             result = x.new_empty(*shape) if self._keeps_dtype else x.new_empty(*shape, dtype=self._out_dtype)
         if workspace is not None:
-            workspace = self._workspace(workspace, rows, x, result)
+            workspace = self._workspace(workspace, self._needed(rows), tokens, weights, result)
 
         target = result if flat else result.view(-1, shape[-1])
         if 0 < rows <= self.chunk and (self._gpu is None or self._gpu == current_gpu()):
@@ -61,25 +72,46 @@ class Runner:
                     self._kernel(tokens.rows(part), weights, target[part], workspace)
         return result if out is None or out is result else out.copy_(result)
 
-    def _is_writable(self, out: torch.Tensor, shape: Any, tokens: Tokens) -> bool:
+    def _on_copies(
+        self, tokens: Tokens, weights: Stacks, out: torch.Tensor, workspace: torch.Tensor | None
+    ) -> None:
+        """Made for each call, so that they follow whatever is written to the originals."""
+        self.choice.served(tokens, [readable(stack) for stack in weights], out, workspace)
+
+    def _is_read(self, start: int, size: int, tokens: Tokens, weights: Stacks) -> bool:
+        """Whether any input but `x` lies among these bytes."""
+        for tensor in tokens.beside_x():
+            if tensor is not None and -size < start - tensor.data_ptr() < tensor.nbytes:
+                return True
+        for side, name, length in self._extents:
+            if -size < start - getattr(weights[side], name).data_ptr() < length:
+                return True
+        return False
+
+    def _is_writable(self, out: torch.Tensor, shape: Any, tokens: Tokens, weights: Stacks) -> bool:
         """By a kernel."""
         check_tensor("out", out, (self._out_dtype,), shape, self.problem.device)
-        x = tokens.x
-        is_x = tokens.in_place and out.data_ptr() == x.data_ptr()
-        return is_packed(out) and (is_x or not overlap(out, x))
+        x, start, size = tokens.x, out.data_ptr(), out.nbytes
+        offset = start - x.data_ptr()
+        spares_x = (tokens.in_place and not offset) or not -size < offset < x.nbytes
+        is_packed = out.is_contiguous() and not start % 16
+        return is_packed and spares_x and not self._is_read(start, size, tokens, weights)
 
     def _workspace(
-        self, scratch: torch.Tensor, rows: int, x: torch.Tensor, out: torch.Tensor
-    ) -> torch.Tensor:
+        self, scratch: torch.Tensor, needed: int, tokens: Tokens, weights: Stacks, out: torch.Tensor
+    ) -> torch.Tensor | None:
         check_tensor("workspace", scratch, _WORKSPACE_DTYPES, None, self.problem.device)
-        needed = self._needed(rows)
-        if not is_packed(scratch) or scratch.nbytes < needed:
+        start, size, rows = scratch.data_ptr(), scratch.nbytes, out.nbytes  # `x` is as large as `out`
+        if not (is_packed := scratch.is_contiguous() and not start % 16) or size < needed:
             raise ValueError(
-                f"workspace: expected {needed} contiguous bytes aligned to 16, got {scratch.nbytes}"
-                f"{'' if is_packed(scratch) else ' that are not'}"
+                f"workspace: expected {needed} contiguous bytes aligned to 16, got {size}"
+                f"{'' if is_packed else ' that are not'}"
             )
-        if overlap(scratch, x) or overlap(scratch, out):
+        if -size < start - tokens.x.data_ptr() < rows or -size < start - out.data_ptr() < rows:
             raise ValueError("workspace: expected memory of its own, got some that x or out also uses")
+        if self._is_read(start, needed, tokens, weights):
+            warnings.warn(WORKSPACE_IN_USE, stacklevel=1)
+            return None
         if scratch.dtype == torch.uint8 and scratch.dim() == 1:
             return scratch
         return scratch.view(-1).view(torch.uint8)
@@ -109,8 +141,10 @@ def layer_runner(
     key = dtype, w13._signature, w2._signature, top_k, routing and routing._signature(), experts, options
     runner = _runners.get(key)
     if runner is None:
+        check_stored("w13", w13)
+        check_stored("w2", w2)
         problem = layer_problem(dtype, w13, w2, top_k, routing.spec(experts) if routing else None, options)
-        runner = _runners[key] = Runner(problem, chunk_tokens(w2, top_k), options.backend)
+        runner = _runners[key] = Runner(problem, chunk_tokens(w2, top_k), options.backend, (w13, w2))
     return runner
 
 
@@ -126,8 +160,9 @@ def matmul_runner(
     key = tokens.x.dtype, out_dtype, weights._signature, activation, request
     runner = _runners.get(key)
     if runner is None:
+        check_stored("b", weights)
         matmul_shape(tokens, weights, activation)  # before a build
         check_choice("out_dtype", out_dtype, FLOATS)
         problem = MatmulProblem(weights.device, tokens.x.dtype, out_dtype, weights.spec(), activation)
-        runner = _runners[key] = Runner(problem, MAX_ROWS, request)
+        runner = _runners[key] = Runner(problem, MAX_ROWS, request, (weights,))
     return runner

@@ -6,24 +6,26 @@ layout of the back end. Whatever leaves the module is in the checkpoint layout.
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from operator import is_
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
 
-from ..common.checks import FLOATS, check_tensor
+from ..common.checks import FLOATS, check_tensor, check_type
 from ..common.errors import Declined
 from ..common.memory import has_values
 from ..formats.base import CHECKPOINT, TENSOR_NAMES
 from ..spec.problems import Options, layer_problem
 from ..spec.routing import Routing
+from ..spec.stored import may_overlap
 from ..spec.weights import ExpertWeights, as_checkpoint
 from . import dispatch
+from .loading import LoadsWhole
 from .runner import Runner, layer_runner
 
 _NAMES = (*(f"{side}_{name}" for side in ("w13", "w2") for name in TENSOR_NAMES), "score_bias")
 _BITS = {1: torch.uint8, 4: torch.int32}  # by element size
+_address = torch.Tensor.data_ptr
 
 
 class Parts(NamedTuple):
@@ -64,13 +66,17 @@ def _without_cast(convert: Callable[[torch.Tensor], torch.Tensor], tensor: torch
     return converted.view(tensor.dtype).view(tensor.shape)
 
 
+def _is_expanded(tensor: torch.Tensor) -> bool:
+    return any(size > 1 and not stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
 def _as_loaded(weights: ExpertWeights) -> ExpertWeights:
     """Tensors from outside go through their format's constructor, which checks and normalises them."""
     tensors = weights.tensors()
     return weights._checked(weights.format, block=weights.block, interleaved=weights.interleaved, **tensors)
 
 
-class ExpertState(nn.Module):
+class ExpertState(LoadsWhole):
     """The part of `FusedMoE` that owns its weights, and the runners that are bound to them."""
 
     def __init__(self, parts: Parts, options: Options, experts: int, dtype: torch.dtype) -> None:
@@ -120,19 +126,39 @@ class ExpertState(nn.Module):
 
     def _bind(self, parts: Parts) -> None:
         self._runners: dict[tuple[torch.dtype, int, int], Runner] = {}
-        self._parts, self._bound = parts, tuple(self._buffers.values())
+        others = (name for name in parts.tensors() if not name.endswith("_data"))
+        self._parts, self._own = parts, itemgetter("w13_data", "w2_data", *others)
+        self._bound = self._marks()
+
+    def _marks(self) -> tuple[Any, ...]:
+        """What shows that a buffer was replaced, even by `buffer.data = other`, which keeps the object."""
+        try:
+            up, down, *others = self._own(self._buffers)
+            return (
+                id(up), up.data_ptr(), up.stride(), up.nbytes, up.dtype,
+                id(down), down.data_ptr(), down.stride(), down.nbytes, down.dtype,
+                others and [*map(_address, others)],
+            )  # fmt: skip
+        except (KeyError, AttributeError, TypeError):
+            for name in self._parts.tensors():
+                check_type(name, self.get_buffer(name), torch.Tensor)
+            raise
 
     def _current(self) -> Parts:
-        """Follows buffers that were replaced from outside, as by `torch.func.functional_call`."""
-        if not all(map(is_, self._buffers.values(), self._bound)):
-            device, tensors = self.get_buffer("w13_data").device, {}
-            for name, old in self._parts.tensors().items():
-                new = self.get_buffer(name)
-                dtypes = FLOATS if self._parts.is_castable(name) else (old.dtype,)
-                check_tensor(name, new, dtypes, old.shape, device)
-                tensors[name] = new if name.endswith("_data") else new.contiguous()
-            self._bind(self._parts.holding(tensors))
+        """Follows buffers that were replaced from outside, as by `torch.func.functional_call`.
+
+        They are checked when a call asks for a runner, since an offloader may leave them anywhere till then.
+        """
+        if self._marks() != self._bound:
+            parts = self._parts.holding(self._buffers)
+            if parts.routing.bias is not None:  # the buffer itself, of which `Routing` may have made a copy
+                object.__setattr__(parts.routing, "bias", self._buffers["score_bias"])
+            self._bind(parts)
         return self._parts
+
+    def _seen(self) -> Parts:
+        """For code that may be traced."""
+        return self._traced() if torch.compiler.is_compiling() else self._current()
 
     def _traced(self) -> Parts:
         """As `_current`, for tracers: they substitute the buffers, and nothing may keep what they give."""
@@ -166,12 +192,12 @@ class ExpertState(nn.Module):
             super()._apply(fn, recurse)
         finally:
             self._buffers.update(own)
-            self._bound = tuple(self._buffers.values())
         return self
 
     def __getstate__(self) -> dict[str, Any]:
         parts, state = self._current().as_checkpoint(), super().__getstate__()
         buffers = {name: tensor for name, tensor in self._buffers.items() if name not in _NAMES}
+        del state["_own"]
         return state | {"_parts": parts, "_buffers": buffers, "_bound": (), "_runners": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -190,41 +216,60 @@ class ExpertState(nn.Module):
         local_metadata, strict, missing_keys, unexpected_keys, error_msgs = rest
         missing: list[str] = []
         unexpected: list[str] = []
-        own = {name: self._buffers[name] for name in self._current().tensors()}
-        everything = self._buffers
-        self._buffers = {name: tensor for name, tensor in everything.items() if name not in own}
+        unsaved = self._non_persistent_buffers_set
+        self._non_persistent_buffers_set = unsaved | self._current().tensors().keys()  # PyTorch skips these
         try:  # runs the hooks, and loads whatever else the module has been given
             super()._load_from_state_dict(
                 state_dict, prefix, local_metadata, strict, missing, unexpected, error_msgs
             )
         finally:
-            everything.update(self._buffers)
-            self._buffers = everything
+            self._non_persistent_buffers_set = unsaved
 
-        checkpoint = self._parts.as_checkpoint()
+        assign = local_metadata.get("assign_to_params_buffers", False)
+        checkpoint = self._current().as_checkpoint()
+        names = checkpoint.tensors().keys()
+        missing_keys += missing + [prefix + name for name in names if prefix + name not in state_dict]
+        unexpected_keys += [key for key in unexpected if key.removeprefix(prefix) not in names]
+        if (parts := self._loaded(checkpoint, state_dict, prefix, assign)) is not None:
+            (self._prepare if assign else self._overwrite)(parts)
+
+    def _rehearse(self, state_dict: Mapping[str, Any], prefix: str, assign: bool) -> list[str]:
+        self._loaded(self._current().as_checkpoint(), state_dict, prefix, assign)
+        return []
+
+    def _loaded(
+        self, checkpoint: Parts, state_dict: Mapping[str, Any], prefix: str, assign: bool
+    ) -> Parts | None:
+        """What the layer is to hold, checked; unless it is assigned, in the layout and place of the old."""
         old = checkpoint.tensors()
         given = {name: state_dict[prefix + name] for name in old if prefix + name in state_dict}
-        missing_keys += missing + [prefix + name for name in old if name not in given]
-        unexpected_keys += [key for key in unexpected if key.removeprefix(prefix) not in old]
         for name, tensor in given.items():
             dtypes = FLOATS if old[name].dtype in FLOATS else (old[name].dtype,)
             check_tensor(prefix + name, tensor, dtypes, old[name].shape)
         if not given:
-            return
-        assign = local_metadata.get("assign_to_params_buffers", False)
+            return None
         new = old | given
         if not assign:
             new = {name: tensor.to(self._parts.w13.device) for name, tensor in new.items()}
         w13, w2, routing = checkpoint.holding(new)
-        (self._prepare if assign else self._overwrite)(Parts(_as_loaded(w13), _as_loaded(w2), routing))
+        w13, w2 = _as_loaded(w13), _as_loaded(w2)
+        if assign:
+            return Parts(w13, w2, routing)
+        for name, tensor in self._parts.tensors().items():
+            if name in given and has_values(tensor) and _is_expanded(tensor):
+                raise ValueError(f"{prefix}{name}: its elements share memory, so load with assign=True")
+        return Parts(self._like(w13, self._parts.w13), self._like(w2, self._parts.w2), routing)
 
     def _overwrite(self, parts: Parts) -> None:
-        """Repacks everything, then copies it into the tensors that captured graphs know."""
-        w13, w2 = (self._like(new, old) for new, old in zip(parts[:2], self._parts[:2], strict=True))
-        sources = Parts(w13, w2, parts.routing).tensors()
+        """Copies into the tensors that captured graphs know."""
+        targets, sources = self._parts.tensors(), {}
+        for name, new in parts.tensors().items():
+            if has_values(new) and not targets[name].is_set_to(new):  # which may view any of the targets
+                is_at_risk = any(may_overlap(new, target) for target in targets.values())
+                sources[name] = new.clone() if is_at_risk else new
         with torch.inference_mode():  # the buffers may have been made under it
-            for name, tensor in self._parts.tensors().items():
-                tensor.copy_(sources[name])
+            for name, new in sources.items():
+                targets[name].copy_(new)
 
     def _like(self, new: ExpertWeights, old: ExpertWeights) -> ExpertWeights:
         if old.layout == CHECKPOINT:

@@ -4,6 +4,7 @@ import math
 from dataclasses import KW_ONLY, dataclass
 
 from ..common.checks import check_choice
+from .switches import switch
 
 LAYER_ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "relu2", "swiglu_oai")
 ACTIVATIONS = (*LAYER_ACTIVATIONS, "sigmoid", "tanh", "hardswish", "leaky_relu", "identity")
@@ -27,6 +28,7 @@ class Activation:
 
     def __post_init__(self) -> None:
         check_choice("activation", self.name, ACTIVATIONS)
+        object.__setattr__(self, "gated", switch("gated", self.gated))
         if self.alpha is None:
             object.__setattr__(self, "alpha", _DEFAULT_ALPHA.get(self.name))
         elif self.name not in _DEFAULT_ALPHA:
@@ -41,7 +43,6 @@ class Activation:
         if self.alpha is not None and not -math.inf < self.alpha < math.inf:
             raise ValueError(f"alpha: expected a finite number, got {self.alpha}")
         # Kernels are generated from these fields, so they hold plain numbers and nothing else.
-        object.__setattr__(self, "gated", bool(self.gated))
         object.__setattr__(self, "alpha", None if self.alpha is None else float(self.alpha))
         object.__setattr__(self, "limit", None if self.limit is None else float(self.limit))
 

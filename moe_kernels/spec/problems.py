@@ -11,6 +11,7 @@ from ..formats.base import Format
 from .activation import Activation
 from .projection import Projection
 from .routing import RoutingSpec
+from .switches import switch
 from .weights import ExpertWeights
 from .workspace import CHUNK_STEP, MAX_BYTES, chunk_tokens
 
@@ -124,5 +125,6 @@ def layer_problem(
         if weights._token_dtype not in (None, dtype):
             raise ValueError(f"x: expected dtype {weights.data.dtype}, as {name} has, got {dtype}")
     precision = options.precision or default_precision(w13.format, w2.format)
-    switches = bool(options.weight_input), precision, bool(options.batch_invariant)
+    weight_input = switch("weight_input", options.weight_input)
+    switches = weight_input, precision, switch("batch_invariant", options.batch_invariant)
     return LayerProblem(w13.device, dtype, w13.spec(), w2.spec(), activation, top_k, routing, *switches)

@@ -7,6 +7,7 @@ from dataclasses import KW_ONLY, dataclass
 import torch
 
 from ..common.checks import FLOATS, MAX_EXPERTS, MAX_TOP_K, check_choice, check_count, check_tensor
+from .switches import switch
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,8 @@ class Routing:
         check_choice("scoring", self.scoring, ("softmax", "sigmoid"))
         check_count("groups", self.groups, MAX_EXPERTS)
         check_count("top_groups", self.top_groups, self.groups)
+        object.__setattr__(self, "renormalize", switch("renormalize", self.renormalize))
+        object.__setattr__(self, "weight_input", switch("weight_input", self.weight_input))
         if not -math.inf < self.scale < math.inf:
             raise ValueError(f"scale: expected a finite number, got {self.scale}")
         if self.bias is not None:

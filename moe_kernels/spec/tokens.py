@@ -33,6 +33,10 @@ class Tokens:
         """
         raise NotImplementedError
 
+    def beside_x(self) -> tuple[torch.Tensor | None, ...]:
+        """The other tensors that a kernel reads."""
+        raise NotImplementedError
+
     def rows(self: AnyTokens, part: slice) -> AnyTokens:
         return dataclasses.replace(self, **{name: getattr(self, name)[part] for name in self.per_row})
 
@@ -90,9 +94,15 @@ class Scored(Routed):
         if self.expert_map is None and experts != (local := problem.w2.experts):
             raise ValueError(f"router_logits: expected {local} experts, or an expert_map, got {experts}")
         self.logits = _per_token("router_logits", self.logits, FLOATS, shape, experts, device)
-        if bias is not None and (bias.device != device or bias.numel() != experts):
-            check_tensor("bias", bias, FLOATS, (experts,), device)
+        if bias is not None:
+            if bias.device != device or bias.numel() != experts or bias.dtype != torch.float32:
+                check_tensor("bias", bias, FLOATS, (experts,), device)
+                bias = bias.float()
+            self.score_bias = bias.contiguous()
         return shape
+
+    def beside_x(self) -> tuple[torch.Tensor | None, ...]:
+        return self.expert_map, self.logits, self.score_bias
 
 
 @dataclass(slots=True)
@@ -109,6 +119,9 @@ class Chosen(Routed):
         self.weights = _per_token("weights", self.weights, FLOATS, shape, problem.top_k, problem.device)
         self.ids = _per_token("ids", self.ids, INTEGERS, shape, problem.top_k, problem.device)
         return shape
+
+    def beside_x(self) -> tuple[torch.Tensor | None, ...]:
+        return self.expert_map, self.weights, self.ids
 
 
 @dataclass(slots=True)
@@ -146,3 +159,6 @@ class Grouped(Tokens):
         else:
             self.ends = offs.contiguous() if offs.dtype == torch.int32 else offs.clamp(0, rows).int()
         return shape
+
+    def beside_x(self) -> tuple[torch.Tensor | None, ...]:
+        return (self.ends,)

@@ -3,19 +3,22 @@
 import dataclasses
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import KW_ONLY, dataclass
-from functools import cached_property, partial
+from functools import partial
 from operator import itemgetter
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
 from ..common.checks import FLOATS, check_choice, check_tensor, dtype_name
 from ..formats import VARIANTS, traits
 from ..formats.base import CHECKPOINT, TENSOR_NAMES
+from ..formats.fp8 import warn_if_ambiguous
 from ..formats.scales import GROUP_SCALES, Scaling
 from .projection import Projection
+from .switches import switch
 
 _WEIGHTS_AT_ONCE = 1 << 23  # while the layout changes, so that temporaries stay small
+_signatures: dict[Hashable, object] = {}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -37,6 +40,8 @@ class ExpertWeights:
     block: tuple[int, int] | None = None
     interleaved: bool = False
     layout: str = CHECKPOINT
+
+    _seen: ClassVar[tuple[Any, Hashable]] = None, None  # the tensors' marks, and the signature that they had
 
     @classmethod
     def dense(
@@ -60,7 +65,11 @@ class ExpertWeights:
         Blocks are 128x128 unless `block` gives their rows and columns. `input_scale` is a static
         scale for this projection's input.
         """
-        return cls._checked("fp8", data, bias, interleaved, scale=scale, block=block, input_scale=input_scale)
+        others = {"scale": scale, "block": block, "input_scale": input_scale}
+        weights = cls._checked("fp8", data, bias, interleaved, **others)
+        if block is None and weights.block is not None:
+            warn_if_ambiguous(weights.shape, weights.interleaved)
+        return weights
 
     @classmethod
     def nvfp4(
@@ -124,7 +133,7 @@ class ExpertWeights:
         cls, format: str, data: torch.Tensor, bias: Any = None, interleaved: Any = False, **others: Any
     ) -> "ExpertWeights":
         """The constructor of any format, by its name."""
-        fields = traits(format).check(data, **others)
+        fields, interleaved = traits(format).check(data, **others), switch("interleaved", interleaved)
         if 0 in (shape := fields["shape"]):
             raise ValueError(f"data: expected no empty dimension, got shape {list(data.shape)}")
         if interleaved and shape[1] % 2:
@@ -200,10 +209,32 @@ class ExpertWeights:
         """With all values in memory, as they are unless a loader has left them in their file."""
         return self
 
-    @cached_property
+    @property
     def _signature(self) -> Hashable:
-        """Equal for weights of one `spec()` and device, and much quicker to make and to hash."""
-        return self._facts(), self.data.device
+        """Equal for weights that one runner serves, and much quicker to make and to hash than `spec()`.
+
+        `tensor.data = other` changes a tensor behind our back, so what would show that is read each time.
+        """
+        data = self.data
+        marks = (
+            data.data_ptr(),
+            data.stride(),
+            data.nbytes,
+            data.dtype,
+            self.scale is None or self.scale.data_ptr(),
+            self.global_scale is None or self.global_scale.data_ptr(),
+            self.bias is None or self.bias.data_ptr(),
+            self.input_scale is None or self.input_scale.data_ptr(),
+        )
+        seen, signature = self._seen
+        if marks != seen:
+            facts = [self._facts(), data.shape, data.device]
+            for tensor in (self.scale, self.global_scale, self.bias, self.input_scale):
+                if tensor is not None:
+                    facts += tensor.shape, tensor.stride(), tensor.dtype, tensor.device
+            signature = _signatures.setdefault(tuple(facts), object())
+            vars(self)["_seen"] = marks, signature
+        return signature
 
     def _facts(self) -> tuple[Any, ...]:
         """The fields of `spec()`."""
@@ -219,7 +250,7 @@ class ExpertWeights:
 
     def __getstate__(self) -> dict[str, Any]:
         """Without the signature, since a copy lies elsewhere, and as bytes where `pickle` lacks a dtype."""
-        state = {name: value for name, value in vars(self).items() if name != "_signature"}
+        state = {name: value for name, value in vars(self).items() if name != "_seen"}
         fp8_names = [name for name, tensor in self.tensors().items() if tensor.dtype == torch.float8_e4m3fn]
         return state | {name: state[name].view(torch.uint8) for name in fp8_names} | {"fp8_names": fp8_names}
 

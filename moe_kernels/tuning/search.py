@@ -20,6 +20,7 @@ from ..layer import FusedMoE
 from ..runtime import dispatch, runner, tuned
 from ..runtime.tuned import Setting
 from ..spec.problems import LayerProblem
+from ..spec.switches import switch
 from ..spec.workspace import MAX_CHUNK_TOKENS, chunk_tokens
 from .child import Child
 
@@ -135,6 +136,7 @@ def tune_problems(
         check_choice("backends", name, dispatch.BACKENDS)
     if not 0 < timeout < 1e6:
         raise ValueError(f"timeout: expected a positive number of seconds, got {timeout}")
+    verbose = switch("verbose", verbose)
     counts, results = sorted(set(map(ceil_power_of_2, tokens))), []
     say = tqdm.write if verbose else lambda _: None
     with contextlib.closing(Child(timeout)) as child:

@@ -182,7 +182,8 @@ def test_large_batches_run_in_aligned_chunks(target, most):
     case = target.case()
     layer, (x, logits) = case.layer, case.inputs(45)
     problem = runner.layer_problem(x.dtype, layer.w13, layer.w2, 2, TOP_2.spec(8), layer._options)
-    y = runner.Runner(problem, most, target.backend).run(Scored(x, None, logits), (layer.w13, layer.w2))
+    weights = layer.w13, layer.w2
+    y = runner.Runner(problem, most, target.backend, weights).run(Scored(x, None, logits), weights)
     oracle.assert_close(y, case.expected(x, logits))
 
     narrow = torch.zeros(45, 3, dtype=torch.bfloat16)

@@ -15,6 +15,7 @@ from ...formats.base import CHECKPOINT
 from ...spec.activation import SILU, Activation, as_activation
 from ...spec.problems import MatmulProblem, Options, layer_problem
 from ...spec.routing import Routing
+from ...spec.switches import switch
 from ...spec.tokens import MAX_ROWS, Grouped
 from . import arrays, device, kernels, plain
 from .weights import ExpertWeights
@@ -121,6 +122,7 @@ def fused_moe(
         if not isinstance(weights, ExpertWeights):
             raise TypeError(f"{name}: expected {__package__}.ExpertWeights, got {type(weights)}")
     check_type("routing", routing, Routing)
+    batch_invariant, in_place = switch("batch_invariant", batch_invariant), switch("in_place", in_place)
     up, down, tokens = w13._native(), w2._native(), arrays.outline("x", x)
     logits = arrays.outline("router_logits", router_logits)
     experts = check_width("router_logits", logits)
