@@ -5,7 +5,9 @@ router logits in and hidden states out. The exit status is 1 if the error is bey
 """
 
 import argparse
+import statistics
 import sys
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
@@ -76,6 +78,12 @@ def _print_header(layer: FusedMoE, args: argparse.Namespace, tokens: int) -> Non
     print(f"\n{'tokens':>6} {'error':>8} {'time':>12} {'PyTorch':>12} {'floor':>12} {'speed-up':>9}")
 
 
+def _by_turns(timers: Sequence[Callable[[], float]], on_gpu: bool) -> list[float]:
+    """Other programs only ever add to a CPU's time, so there the least sample counts."""
+    turns = [[sample() for sample in timers] for _ in range(3 if on_gpu else 12)]
+    return [statistics.median(times) if on_gpu else min(times) for times in zip(*turns, strict=True)]
+
+
 @torch.no_grad()
 def run(args: argparse.Namespace) -> int:
     on_gpu = args.device.type == "cuda"
@@ -89,8 +97,11 @@ def run(args: argparse.Namespace) -> int:
     for tokens in token_counts:
         inputs = measure.random_inputs(layer, tokens, count=None if on_gpu else 2)
         error = measure.relative_error(layer(*inputs[0]), measure.float32_moe(layer, *inputs[0]))
-        ours = measure.seconds_per_call(layer, inputs, graph=layer.backend != "torch")
-        theirs = measure.seconds_per_call(pytorch, inputs, graph=capturable)
+        timers = (
+            measure.timer(layer, inputs, graph=layer.backend != "torch"),
+            measure.timer(pytorch, inputs, graph=capturable),
+        )
+        ours, theirs = _by_turns(timers, on_gpu)
         times = " ".join(f"{1e6 * t:9.1f} us" for t in (ours, theirs, measure.floor_seconds(layer, inputs)))
         print(f"{tokens:6} {error:8.2%} {times} {theirs / ours:8.2f}x", flush=True)
         worst = max(worst, error)

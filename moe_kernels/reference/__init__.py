@@ -1,4 +1,4 @@
-"""The `torch` back end: plain PyTorch in float32, for every problem on every device."""
+"""The `torch` back end: plain PyTorch, for every problem on every device."""
 
 from ..spec.family import Family
 from ..spec.problems import ConversionProblem, LayerProblem, ListProblem, MatmulProblem, ScaledProblem

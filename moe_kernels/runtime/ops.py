@@ -68,31 +68,31 @@ def _read_weights(arguments: Iterator[Any]) -> ExpertWeights:
     return ExpertWeights(format, tuple(shape), **tensors, block=block, interleaved=interleaved, layout=layout)
 
 
-_ACTIVATION_SCHEMA = "str activation, bool gated, float? alpha, float? limit"
+ACTIVATION_SCHEMA = "str activation, bool gated, float? alpha, float? limit"
 
 
-def _write_activation(activation: Activation) -> tuple[Any, ...]:
+def write_activation(activation: Activation) -> tuple[Any, ...]:
     return activation.name, activation.gated, activation.alpha, activation.limit
 
 
-def _read_activation(arguments: Iterator[Any]) -> Activation:
+def read_activation(arguments: Iterator[Any]) -> Activation:
     name, gated, alpha, limit = islice(arguments, 4)
     return Activation(name, gated=gated, alpha=alpha, limit=limit)
 
 
 _LAYER_SCHEMA = (
-    f"Tensor? expert_map, {_weights_schema('w13')}, {_weights_schema('w2')}, {_ACTIVATION_SCHEMA}, "
+    f"Tensor? expert_map, {_weights_schema('w13')}, {_weights_schema('w2')}, {ACTIVATION_SCHEMA}, "
     "bool weight_input, str? activation_precision, bool batch_invariant, str backend"
 )
 
 
 def _write_layer(w13: ExpertWeights, w2: ExpertWeights, options: Options) -> tuple[Any, ...]:
-    return *_write_weights(w13), *_write_weights(w2), *_write_activation(options.activation), *options[1:]
+    return *_write_weights(w13), *_write_weights(w2), *write_activation(options.activation), *options[1:]
 
 
 def _read_layer(arguments: Iterator[Any]) -> tuple[ExpertWeights, ExpertWeights, Options]:
     w13, w2 = _read_weights(arguments), _read_weights(arguments)
-    return w13, w2, Options(_read_activation(arguments), *islice(arguments, 4))
+    return w13, w2, Options(read_activation(arguments), *islice(arguments, 4))
 
 
 @torch.library.custom_op("moe_kernels::refuse_backward", mutates_args=())
@@ -153,14 +153,14 @@ def _fake_layer(x: torch.Tensor, *rest: Any) -> torch.Tensor:
 
 def _run_matmul(a: torch.Tensor, offs: torch.Tensor | None, *rest: Any) -> torch.Tensor:
     arguments = iter(rest)
-    weights, activation = _read_weights(arguments), _read_activation(arguments)
+    weights, activation = _read_weights(arguments), read_activation(arguments)
     tokens = Grouped(a, offs)
     return matmul_runner(tokens, weights, activation, *arguments).run(tokens, (weights,))
 
 
 def _fake_matmul(a: torch.Tensor, offs: torch.Tensor | None, *rest: Any) -> torch.Tensor:
     arguments = iter(rest)
-    shape = matmul_shape(Grouped(a, offs), _read_weights(arguments), _read_activation(arguments))
+    shape = matmul_shape(Grouped(a, offs), _read_weights(arguments), read_activation(arguments))
     return a.new_empty(shape, dtype=next(arguments))
 
 
@@ -172,7 +172,7 @@ define(
     _fake_layer,
 )
 define("fused_experts", f"Tensor x, Tensor weights, Tensor ids, {_LAYER_SCHEMA}", _run_experts, _fake_layer)
-_MATMUL_SCHEMA = f"Tensor a, Tensor? offs, {_weights_schema('b')}, {_ACTIVATION_SCHEMA}"
+_MATMUL_SCHEMA = f"Tensor a, Tensor? offs, {_weights_schema('b')}, {ACTIVATION_SCHEMA}"
 define("grouped_mm", f"{_MATMUL_SCHEMA}, ScalarType out_dtype, str backend", _run_matmul, _fake_matmul)
 
 
@@ -200,4 +200,4 @@ def matmul_arguments(
     tokens: Grouped, weights: ExpertWeights, activation: Activation, out_dtype: torch.dtype, request: str
 ) -> tuple[Any, ...]:
     """Those of `torch.ops.moe_kernels.grouped_mm`."""
-    return tokens.x, tokens.ends, *_write_weights(weights), *_write_activation(activation), out_dtype, request
+    return tokens.x, tokens.ends, *_write_weights(weights), *write_activation(activation), out_dtype, request

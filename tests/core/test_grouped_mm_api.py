@@ -110,7 +110,7 @@ A, B, OFFS = torch.ones(4, 8), torch.ones(2, 8, 5), torch.tensor([1, 4])
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"b": B[0]}, "b: .*2-D b, which split K or N, are not served"),
+        ({"b": B[0, 0]}, r"b: expected shape \[K, N\], or \[G, K, N\]"),
         ({"a": A.half()}, "a: expected dtype float32, got float16"),
         ({"a": A[:, :7]}, r"a: expected shape \[M, 8\], got \[4, 7\]"),
         ({"offs": None}, r"a: expected shape \[2, M, 8\], got \[4, 8\]"),
