@@ -1,7 +1,8 @@
 """Describe this machine, and check every back end and format on it.
 
 Each back end runs a small layer in a child process, and is compared with float32 on the CPU. The exit
-status is 1 if a result is wrong, a check fails to finish, or every back end asked for declines.
+status is 1 if a result is wrong, a check fails to finish, every back end asked for declines, or a
+setting is invalid.
 """
 
 import argparse
@@ -20,7 +21,7 @@ from .. import measure
 from ..common.errors import Declined
 from ..cutlass.stock import chip
 from ..runtime.dispatch import BACKENDS
-from . import arguments, blackwell, machine
+from . import arguments, blackwell, machine, settings
 from .selftest import Check, run_checks
 
 JSON_VERSION = 1
@@ -84,7 +85,8 @@ def _describe(facts: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield "cache", f"{cache['path']}: {built}{damaged}"
     yield "frameworks", versions(facts["frameworks"])
     for name, value in facts["settings"].items():
-        yield "setting", f"{name}={value}"
+        note = "; this release does not read it" if settings.is_unread(name) else ""
+        yield "setting", f"{name}={value}{note}"
 
 
 def _print_checks(checks: list[Check]) -> None:
@@ -111,7 +113,10 @@ def run(args: argparse.Namespace) -> int:
     checks = _checks(args)
     served = [check for check in checks if check.status != "declined"]
     bad = sum(check.status != "ok" for check in served)
-    healthy = bool(served) and not bad
+    invalid, forced = facts["setting_problems"], os.environ.get("MOE_KERNELS_BACKEND")
+    if {check.status for check in checks if check.backend == forced} == {"declined"}:
+        invalid["MOE_KERNELS_BACKEND"] = f"{forced} declined every check, so each such layer would raise"
+    healthy = bool(served) and not bad and not invalid
     if args.json:
         results = {"device": str(args.device), "checks": list(map(dataclasses.asdict, checks)), "ok": healthy}
         print(json.dumps({"version": JSON_VERSION, **facts, **results}, indent=2))
@@ -119,4 +124,6 @@ def run(args: argparse.Namespace) -> int:
         _print_checks(checks)
         passed = f"{len(served) - bad} of {len(served)} checks passed."
         print(f"\n{passed if served else 'Nothing could be checked.'}")
+        for name, reason in invalid.items():
+            print(f"{name} is invalid: {reason}")
     return 0 if healthy else 1

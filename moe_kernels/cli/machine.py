@@ -11,9 +11,10 @@ import torch
 from ..common.errors import Declined
 from ..jit import cache, toolchain
 from ..version import __version__
+from . import settings
 
 FRAMEWORKS = ("vllm", "sglang", "transformers", "jax")
-_SETTINGS = ("MOE_KERNELS_", "TRITON_INTERPRET", "CUDA_HOME", "CUDA_VISIBLE_DEVICES")
+_SETTINGS = ("MOE_KERNELS", "TRITON_INTERPRET", "CUDA_HOME", "CUDA_VISIBLE_DEVICES")
 
 
 def _installed(name: str) -> str | None:
@@ -74,4 +75,5 @@ def facts() -> dict[str, Any]:
         "cache": _or_problem(_cache),
         "frameworks": {name: _installed(name) for name in FRAMEWORKS},
         "settings": {name: value for name, value in sorted(os.environ.items()) if name.startswith(_SETTINGS)},
+        "setting_problems": settings.problems(),
     }

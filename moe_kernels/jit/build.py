@@ -5,7 +5,7 @@ import hashlib
 import os
 import subprocess
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import TypeVar
@@ -27,6 +27,7 @@ _FLAGS = (
     "-Xptxas=-v",
 )
 _MAX_JOBS = 16  # each takes a gigabyte or two
+_failures: dict[Hashable, str] = {}  # every layer of a model would else wait for the same one
 
 Job = TypeVar("Job")
 
@@ -91,6 +92,19 @@ def compile_source(source: str, library: Path, arch: str = "90a", include: Path 
     return result.stdout
 
 
+def _compile_once(source: str, library: Path, arch: str, include: Path | None) -> None:
+    """A failure stands until the process ends, or is pointed at other tools."""
+    settings = sorted(item for item in os.environ.items() if item[0] == "PATH" or item[0].startswith("NVCC_"))
+    attempt = library, toolchain.find_nvcc(), toolchain.find_cutlass(), *settings
+    if attempt in _failures:
+        raise Declined(_failures[attempt])
+    try:
+        compile_source(source, library, arch, include)
+    except Declined as reason:
+        _failures[attempt] = str(reason)
+        raise
+
+
 def _cached(source: str, arch: str, include: Path | None) -> Path:
     try:
         tools = _digest((toolchain.find_nvcc().version, toolchain.find_cutlass().version))[:8]
@@ -102,9 +116,9 @@ def _cached(source: str, arch: str, include: Path | None) -> Path:
         raise
     if not cache.is_whole(library):
         try:
-            with cache.locked(library):
+            with cache.locked(library, f"moe_kernels is waiting for another process to build {library}"):
                 if not cache.is_whole(library):
-                    compile_source(source, library, arch, include)
+                    _compile_once(source, library, arch, include)
         except OSError as error:
             raise Declined(f"its kernels could not be built in {library.parent}: {error}") from error
     return library

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import logging
 import os
 import shutil
 import stat
@@ -12,6 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..common.errors import Declined
+from .paths import expanded, named_by
 
 _DIGEST_BYTES = 32
 _WORK_PREFIX = "building-"
@@ -19,9 +21,9 @@ _ABANDONED_SECONDS = 24 * 3600
 
 
 def candidates() -> Iterator[Path]:
-    if named := os.environ.get("MOE_KERNELS_CACHE"):
-        yield Path(named).expanduser()
-    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+    if named := named_by("MOE_KERNELS_CACHE"):
+        yield named
+    home = named_by("XDG_CACHE_HOME") or expanded("~/.cache")
     if home.is_absolute():  # else this user has no home
         yield home / "moe_kernels"
     with contextlib.suppress(FileNotFoundError):  # no temporary folder is writable
@@ -53,25 +55,27 @@ def is_private(folder: Path) -> bool:
     return mine and not is_open_to_others(folder)
 
 
+def why_unusable(candidate: Path) -> str | None:
+    """Makes the folder, if it can."""
+    try:
+        candidate.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if not is_private(candidate):
+            return f"{candidate}: other users can write to it"
+    except OSError as error:
+        return f"{candidate}: {error.strerror}"
+    return None if os.access(candidate, os.W_OK) else f"{candidate}: read-only"
+
+
 def folder() -> Path:
     """The first cache folder that this user, and nobody else, can write to."""
     reasons: list[str] = []
     for candidate in candidates():
-        try:
-            candidate.mkdir(mode=0o700, parents=True, exist_ok=True)
-            private = is_private(candidate)
-        except OSError as error:
-            reasons.append(f"{candidate}: {error.strerror}")
+        if reason := why_unusable(candidate):
+            reasons.append(reason)
             continue
-        if not private:
-            reasons.append(f"{candidate}: other users can write to it")
-        elif not os.access(candidate, os.W_OK):
-            reasons.append(f"{candidate}: read-only")
-        else:
-            if reasons and os.environ.get("MOE_KERNELS_CACHE"):
-                message = f"MOE_KERNELS_CACHE is unusable ({reasons[0]}); using {candidate}"
-                warnings.warn(message, stacklevel=1)
-            return candidate.absolute()
+        if reasons and os.environ.get("MOE_KERNELS_CACHE"):
+            warnings.warn(f"MOE_KERNELS_CACHE is unusable ({reasons[0]}); using {candidate}", stacklevel=1)
+        return candidate.absolute()
     raise Declined(f"there is no usable cache folder ({'; '.join(reasons)}); set MOE_KERNELS_CACHE")
 
 
@@ -118,11 +122,19 @@ def work_folder(parent: Path) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def locked(path: Path) -> Iterator[None]:
-    """Spares other processes the same work. Unlike a lock file, `flock` dies with its holder."""
+def locked(path: Path, waiting: str | None = None) -> Iterator[None]:
+    """Spares other processes the same work. Unlike a lock file, `flock` dies with its holder.
+
+    `waiting` is logged if another holds it.
+    """
     import fcntl  # POSIX only
 
     with path.with_suffix(".lock").open("w") as file:
         with contextlib.suppress(OSError):  # some network file systems have none; safety rests on renames
-            fcntl.flock(file, fcntl.LOCK_EX)
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                if waiting:
+                    logging.getLogger("moe_kernels").warning("%s", waiting)
+                fcntl.flock(file, fcntl.LOCK_EX)
         yield

@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import importlib.util
-import os
 import re
 import shutil
 import subprocess
@@ -12,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..common.errors import Declined
+from .paths import named_by
 
 OLDEST_NVCC = (12, 5)
 
@@ -32,7 +32,7 @@ def _package_folders(name: str) -> list[Path]:
 
 
 def _nvcc_candidates() -> Iterator[Path]:
-    if home := os.environ.get("CUDA_HOME"):
+    if home := named_by("CUDA_HOME"):
         yield Path(home, "bin", "nvcc")
     if on_path := shutil.which("nvcc"):
         yield Path(on_path)
@@ -66,10 +66,8 @@ def find_nvcc() -> Tool:
 
 def find_cutlass() -> Tool:
     """From the tree that MOE_KERNELS_CUTLASS names, else from the nvidia-cutlass wheel."""
-    named = os.environ.get("MOE_KERNELS_CUTLASS")
-    for root in (
-        [Path(named)] if named else [folder / "source" for folder in _package_folders("cutlass_library")]
-    ):
+    named = named_by("MOE_KERNELS_CUTLASS")
+    for root in [named] if named else [folder / "source" for folder in _package_folders("cutlass_library")]:
         if (header := root / "include/cutlass/version.h").is_file():
             numbers = re.findall(r"#define CUTLASS_(?:MAJOR|MINOR|PATCH) (\d+)", header.read_text())
             return Tool(root / "include", tuple(map(int, numbers)))

@@ -18,12 +18,15 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from .. import compat
+from ..common.checks import check_choice
 from ..common.errors import Declined
 from ..common.memory import ceil_power_of_2
 from ..jit import cache
+from ..jit.paths import named_by
 from ..spec.family import Stacks
 from ..spec.problems import LayerProblem
 from ..spec.tokens import Routed
+from ..spec.workspace import MAX_CHUNK_TOKENS
 
 if TYPE_CHECKING:
     from ..cutlass.sm90.schedule import Schedule
@@ -31,6 +34,9 @@ if TYPE_CHECKING:
 VERSION = 2
 KERNELS = "generation 1"  # changes only if a schedule comes to mean another kernel than it was measured as
 _NAME = "tuning.json"
+_BACKENDS = ("cutlass", "triton", "torch")  # as the dispatcher, which imports this, names them
+_COUNTS = {str(1 << power) for power in range(MAX_CHUNK_TOKENS.bit_length())}
+_LARGEST_SETTING = 2**31 - 1
 
 KernelOf = Callable[[LayerProblem, str], Any]  # by the name of its back end
 
@@ -51,8 +57,8 @@ class Setting:
 
 
 def path(*, to_write: bool = False) -> Path | None:
-    if named := os.environ.get("MOE_KERNELS_TUNING"):
-        return Path(named)
+    if named := named_by("MOE_KERNELS_TUNING"):
+        return named
     if to_write:
         return cache.folder() / _NAME
     folders = cache.readable_folders() if os.name == "posix" else ()
@@ -79,38 +85,58 @@ def _ignore(file: Path, reason: object) -> None:
     warnings.warn(f"moe_kernels ignores tuning results in {file}: {reason}", stacklevel=1)
 
 
+def parse(file: Path) -> dict[str, Any]:
+    """Its entries by key; none if it does not exist. Raises ValueError with the reason if it is unusable."""
+    try:
+        content = json.loads(file.read_bytes())
+        if isinstance(content, dict) and content.get("version") == 1 and "problems" in content:
+            content = {"version": VERSION, "problems": compat.tuning_from_v1(content["problems"])}
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError, RecursionError, AttributeError) as error:
+        raise ValueError(f"it cannot be read ({error})") from error
+    if not isinstance(content, dict) or not isinstance(content.get("problems"), dict):
+        raise ValueError("it is not a tuning file")
+    if content.get("version") != VERSION:
+        raise ValueError(f"it has format {content.get('version')!r}, and this release reads 1 to {VERSION}")
+    return content["problems"]
+
+
 def _read(file: Path) -> dict[str, Any] | None:
     """None if it is there, but unusable."""
     try:
-        content = json.loads(file.read_bytes())
-    except FileNotFoundError:
-        return {}
-    except (OSError, ValueError, RecursionError) as error:
-        _ignore(file, f"it cannot be read ({error})")
+        return parse(file)
+    except ValueError as reason:
+        _ignore(file, reason)
         return None
-    if not isinstance(content, dict) or not isinstance(content.get("problems"), dict):
-        _ignore(file, "it is not a tuning file")
-    elif content.get("version") == 1:
-        return compat.tuning_from_v1(content["problems"])
-    elif content.get("version") != VERSION:
-        _ignore(file, f"it has format {content.get('version')}, and this release reads 1 to {VERSION}")
-    else:
-        return content["problems"]
-    return None
+
+
+def _setting(tokens: str, fields: Any) -> Setting | None:
+    from ..cutlass.sm90.variants import from_json
+
+    if tokens not in _COUNTS:
+        raise ValueError(f"tokens: expected a power of two up to {MAX_CHUNK_TOKENS}, got {tokens!r}")
+    if fields is None:
+        return None
+    check_choice("backend", backend := fields["backend"], _BACKENDS)
+    if fields["schedule"] is None:
+        return Setting(backend)
+    if backend != "cutlass":
+        raise ValueError(f"schedule: the {backend} back end has none")
+    schedule = from_json(fields["schedule"])  # its kernels are looked up among those that the layer has
+    for name, value in schedule.settings().items():
+        most = 1 if isinstance(getattr(type(schedule), name), bool) else _LARGEST_SETTING
+        if not 0 <= value <= most:
+            raise ValueError(f"{name}: expected 0 to {most}, got {value}")
+    return Setting(backend, schedule)
 
 
 def _settings(file: Path, entry: Any) -> dict[int, Setting | None]:
-    from ..cutlass.sm90.variants import from_json
-
     try:
         if entry["kernels"] != KERNELS:
             _ignore(file, f"they are for {entry['kernels']}, and this is {KERNELS}; tune again")
             return {}
-        return {
-            int(tokens): fields
-            and Setting(fields["backend"], fields["schedule"] and from_json(fields["schedule"]))
-            for tokens, fields in entry["tokens"].items()
-        }
+        return {int(tokens): _setting(tokens, fields) for tokens, fields in entry["tokens"].items()}
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         _ignore(file, f"an entry is damaged ({error!r})")
         return {}

@@ -20,6 +20,7 @@ import oracle
 import public_surface
 import torch
 import transformers
+from moe_kernels.tuned import Setting
 from public_surface import PACKAGE, plain
 from safetensors.torch import save_file
 from torch import distributed, nn
@@ -33,7 +34,6 @@ from moe_kernels.cli import machine
 from moe_kernels.cutlass import config, variants
 from moe_kernels.cutlass.stock import TileConfig
 from moe_kernels.formats import fragments
-from moe_kernels.tuned import Setting
 from moe_kernels.tuning import Ranking
 
 E, H, WIDTH = 4, 32, 32
