@@ -23,9 +23,10 @@ def route(routing: Routing, router_logits: torch.Tensor) -> tuple[torch.Tensor, 
 
 
 def _tokens(x: torch.Tensor, w13: ExpertWeights, w2: ExpertWeights) -> torch.Tensor:
-    check_type("x", x, torch.Tensor)
-    check_type("w13", w13, ExpertWeights)
-    check_type("w2", w2, ExpertWeights)
+    if not (isinstance(x, torch.Tensor) and type(w13) is type(w2) is ExpertWeights):  # spares three calls
+        check_type("x", x, torch.Tensor)
+        check_type("w13", w13, ExpertWeights)
+        check_type("w2", w2, ExpertWeights)
     return autocast(x, w13) if is_autocasting() else x
 
 
@@ -46,7 +47,8 @@ def fused_moe(
 ) -> torch.Tensor:
     """Routes `x [..., H]` by `router_logits [..., E]` and sums the experts. Options as in `FusedMoE`."""
     x, experts = _tokens(x, w13, w2), check_width("router_logits", router_logits)
-    check_type("routing", routing, Routing)
+    if not isinstance(routing, Routing):
+        check_type("routing", routing, Routing)
     request = resolve(backend)
     options = Options(activation, routing.weight_input, activation_precision, batch_invariant, request)
     tokens = Scored(x, expert_map, router_logits, routing.bias)

@@ -9,6 +9,7 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from operator import gt
 
 import torch
 from torch.nn.functional import linear, pad
@@ -28,7 +29,8 @@ from .routing import choices, route
 # neighbours, every matmul is this high.
 _FIXED_HEIGHT = 32
 _MAX_CPU_HEIGHT = 512  # a higher one is no quicker for each row
-_FEW_TOKENS, _SAFE_LOGIT = 32, 64.0  # within this, no sum of scores is zero
+_FEW_TOKENS, _FEW_PAIRS = 32, 64
+_SAFE_LOGIT = 64.0  # within this, no sum of scores is zero
 _ROUTING_BYTES = 32  # of temporaries, for each logit
 _ACTIVATION_TEMPORARIES = 6
 
@@ -88,8 +90,7 @@ def _route(spec: RoutingSpec, tokens: Scored) -> tuple[torch.Tensor, torch.Tenso
     is_plain = not spec.has_bias and spec.top_groups == spec.groups and spec.scoring in ("softmax", "sigmoid")
     if is_plain and logits.is_cpu and count <= _FEW_TOKENS and top_k < experts:
         best, ids = logits.topk(top_k + 1)
-        chains = ([_SAFE_LOGIT, *row, -_SAFE_LOGIT] for row in best.tolist())
-        if all(high > low for chain in chains for high, low in itertools.pairwise(chain)):
+        if all(all(map(gt, [_SAFE_LOGIT, *row], [*row, -_SAFE_LOGIT])) for row in best.tolist()):
             logits, ids = logits.float(), ids[:, :top_k]
             weights = (logits.softmax(-1) if spec.scoring == "softmax" else logits.sigmoid()).gather(-1, ids)
             weights = weights / weights.sum(-1, keepdim=True) if spec.renormalize else weights
@@ -167,11 +168,10 @@ class Layer:
         most = max(1, (2 * room(x) + 2 * width * count * top_k) // row_bytes)
         most = _FIXED_HEIGHT if padded else min(most, _MAX_CPU_HEIGHT) if x.is_cpu else most
         weights, both = weights.reshape(-1, 1), [Projector(stack) for stack in stacks]
-        if not padded and count * top_k <= min(most, _FIXED_HEIGHT) and x.is_cpu:
-            runs = dict.fromkeys(itertools.chain(*ids.tolist()), 1)
-            if len(runs) == count * top_k and -1 not in runs:  # no expert has two rows, so none need sorting
-                rows = torch.cat([x] * top_k, 1).view(-1, hidden).to(dtype)
-                return self._experts(rows, weights, runs, *both).view(count, top_k, hidden)
+        if dtype != torch.float32 and count * top_k <= min(most, _FEW_PAIRS):
+            chosen = list(itertools.chain(*ids.tolist()))
+            if -1 not in chosen:
+                return self._few_rows(x, weights, chosen, *both).view(count, top_k, hidden)
         y, ids = x.new_zeros(count * top_k, hidden, dtype=dtype), ids.flatten()
         for pairs, runs in _batches(ids, experts, most, mixed=not padded):
             rows, weight = x.index_select(0, pairs.floor_divide(top_k)), weights.index_select(0, pairs)
@@ -185,6 +185,19 @@ class Layer:
                 rows = torch.where(ids[pairs, None] == min(runs), rows, y[pairs])
             y.index_copy_(0, pairs, rows)
         return y.view(count, top_k, hidden)
+
+    def _few_rows(
+        self, x: torch.Tensor, weights: torch.Tensor, ids: list[int], *both: Projector
+    ) -> torch.Tensor:
+        """One batch, in the order of the pairs. Python sorts so few sooner than PyTorch does."""
+        top_k, runs = self.problem.top_k, dict.fromkeys(ids, 1)
+        if len(runs) == len(ids):
+            return self._experts(torch.cat([x] * top_k, 1).view(len(ids), -1), weights, runs, *both)
+        order = sorted(range(len(ids)), key=ids.__getitem__)
+        runs = {expert: ids.count(expert) for expert in sorted(runs)}
+        pairs, tokens = torch.tensor([order, [pair // top_k for pair in order]], device="cpu").unbind()
+        rows = self._experts(x.index_select(0, tokens), weights.index_select(0, pairs), runs, *both)
+        return torch.empty_like(rows).index_copy_(0, pairs, rows)
 
     def _experts(
         self, rows: torch.Tensor, weights: torch.Tensor, runs: Runs, up: Projector, down: Projector

@@ -55,7 +55,7 @@ class Projector:
         if stack is None or (stack.dtype == dtype and 1 in stack.stride()[1:]):
             direct = min(narrow, room(rows) // (4 * n))
         if stack is not None and max(heights) <= direct and _suits_grouped_mm(rows, runs, stack):
-            ends = itertools.accumulate(runs.get(expert, 0) for expert in range(stack.shape[0]))
+            ends = itertools.accumulate(map(runs.get, range(stack.shape[0]), itertools.repeat(0)))
             out = grouped_mm(rows, stack, offs=torch.tensor([*ends], dtype=torch.int32, device="cpu"))
         else:
             out = rows.new_empty(rows.shape[0], n)

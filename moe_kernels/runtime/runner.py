@@ -53,7 +53,7 @@ class Runner:
     ) -> torch.Tensor:
         shape = tokens.flatten(self.problem)
         x, flat = tokens.x, len(shape) == 2
-        rows = shape[0] if flat else len(x)
+        rows = shape[0] if flat else x.shape[0]
         if out is not None and self._is_writable(out, shape, tokens, weights):
             result = out
         elif flat and tokens.in_place:  # the quickest way to make a tensor
@@ -80,17 +80,20 @@ class Runner:
 
     def _is_read(self, start: int, size: int, tokens: Tokens, weights: Stacks) -> bool:
         """Whether any input but `x` lies among these bytes."""
+        stop = start + size
         for tensor in tokens.beside_x():
-            if tensor is not None and -size < start - tensor.data_ptr() < tensor.nbytes:
+            if tensor is not None and (first := tensor.data_ptr()) < stop and start < first + tensor.nbytes:
                 return True
         for side, name, length in self._extents:
-            if -size < start - getattr(weights[side], name).data_ptr() < length:
+            if (first := getattr(weights[side], name).data_ptr()) < stop and start < first + length:
                 return True
         return False
 
     def _is_writable(self, out: torch.Tensor, shape: Any, tokens: Tokens, weights: Stacks) -> bool:
         """By a kernel."""
-        check_tensor("out", out, (self._out_dtype,), shape, self.problem.device)
+        dtype, device = self._out_dtype, self.problem.device
+        if type(out) is not torch.Tensor or out.shape != shape or out.dtype != dtype or out.device != device:
+            check_tensor("out", out, (dtype,), shape, device)
         x, start, size = tokens.x, out.data_ptr(), out.nbytes
         offset = start - x.data_ptr()
         spares_x = (tokens.in_place and not offset) or not -size < offset < x.nbytes
@@ -100,7 +103,9 @@ class Runner:
     def _workspace(
         self, scratch: torch.Tensor, needed: int, tokens: Tokens, weights: Stacks, out: torch.Tensor
     ) -> torch.Tensor | None:
-        check_tensor("workspace", scratch, _WORKSPACE_DTYPES, None, self.problem.device)
+        is_bytes = type(scratch) is torch.Tensor and scratch.dtype == torch.uint8 and scratch.ndim == 1
+        if not is_bytes or scratch.device != self.problem.device:
+            check_tensor("workspace", scratch, _WORKSPACE_DTYPES, None, self.problem.device)
         start, size, rows = scratch.data_ptr(), scratch.nbytes, out.nbytes  # `x` is as large as `out`
         if not (is_packed := scratch.is_contiguous() and not start % 16) or size < needed:
             raise ValueError(
@@ -112,9 +117,7 @@ class Runner:
         if self._is_read(start, needed, tokens, weights):
             warnings.warn(WORKSPACE_IN_USE, stacklevel=1)
             return None
-        if scratch.dtype == torch.uint8 and scratch.dim() == 1:
-            return scratch
-        return scratch.view(-1).view(torch.uint8)
+        return scratch if is_bytes else scratch.view(-1).view(torch.uint8)
 
 
 def chunks(rows: int, most: int) -> Iterator[slice]:

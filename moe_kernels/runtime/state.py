@@ -6,7 +6,6 @@ layout of the back end. Whatever leaves the module is in the checkpoint layout.
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -25,7 +24,7 @@ from .runner import Runner, layer_runner
 
 _NAMES = (*(f"{side}_{name}" for side in ("w13", "w2") for name in TENSOR_NAMES), "score_bias")
 _BITS = {1: torch.uint8, 4: torch.int32}  # by element size
-_address = torch.Tensor.data_ptr
+_address: Any = torch.Tensor.data_ptr
 
 
 class Parts(NamedTuple):
@@ -126,34 +125,35 @@ class ExpertState(LoadsWhole):
 
     def _bind(self, parts: Parts) -> None:
         self._runners: dict[tuple[torch.dtype, int, int], Runner] = {}
-        others = (name for name in parts.tensors() if not name.endswith("_data"))
-        self._parts, self._own = parts, itemgetter("w13_data", "w2_data", *others)
-        self._bound = self._marks()
+        self._parts, self._others = parts, [name for name in parts.tensors() if not name.endswith("_data")]
+        self._bound: tuple[Any, ...] = ()
+        self._current()  # takes their marks
 
-    def _marks(self) -> tuple[Any, ...]:
-        """What shows that a buffer was replaced, even by `buffer.data = other`, which keeps the object."""
+    def _current(self) -> Parts:
+        """Follows buffers that were replaced from outside, as by `torch.func.functional_call`.
+
+        `buffer.data = other` keeps the object, and shows only in these marks. The new tensors are checked
+        when a call asks for a runner, since an offloader may leave them anywhere until then.
+        """
+        buffers, others = self._buffers, self._others
         try:
-            up, down, *others = self._own(self._buffers)
-            return (
+            up: Any = buffers["w13_data"]
+            down: Any = buffers["w2_data"]
+            marks = (
                 id(up), up.data_ptr(), up.stride(), up.nbytes, up.dtype,
                 id(down), down.data_ptr(), down.stride(), down.nbytes, down.dtype,
-                others and [*map(_address, others)],
+                others and [*map(_address, map(buffers.get, others))],
             )  # fmt: skip
         except (KeyError, AttributeError, TypeError):
             for name in self._parts.tensors():
                 check_type(name, self.get_buffer(name), torch.Tensor)
             raise
-
-    def _current(self) -> Parts:
-        """Follows buffers that were replaced from outside, as by `torch.func.functional_call`.
-
-        They are checked when a call asks for a runner, since an offloader may leave them anywhere till then.
-        """
-        if self._marks() != self._bound:
-            parts = self._parts.holding(self._buffers)
-            if parts.routing.bias is not None:  # the buffer itself, of which `Routing` may have made a copy
-                object.__setattr__(parts.routing, "bias", self._buffers["score_bias"])
-            self._bind(parts)
+        if marks != self._bound:
+            if self._bound:
+                self._parts, self._runners = self._parts.holding(buffers), {}
+                if "score_bias" in others:  # the buffer itself, of which `Routing` may have made a copy
+                    object.__setattr__(self._parts.routing, "bias", buffers["score_bias"])
+            self._bound = marks
         return self._parts
 
     def _seen(self) -> Parts:
@@ -197,7 +197,6 @@ class ExpertState(LoadsWhole):
     def __getstate__(self) -> dict[str, Any]:
         parts, state = self._current().as_checkpoint(), super().__getstate__()
         buffers = {name: tensor for name, tensor in self._buffers.items() if name not in _NAMES}
-        del state["_own"]
         return state | {"_parts": parts, "_buffers": buffers, "_bound": (), "_runners": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

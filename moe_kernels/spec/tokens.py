@@ -54,7 +54,10 @@ class Routed(Tokens):
         x, hidden = self.x, problem.w2.n
         if not (shape := x.shape) or shape[-1] != hidden or x.device != problem.device:
             check_tensor("x", x, FLOATS, (*shape[:-1], hidden), problem.device)
-        self.x = packed(x) if len(shape) == 2 else packed(x).view(-1, hidden)
+        if len(shape) != 2:
+            self.x = packed(x).view(-1, hidden)
+        elif not x.is_contiguous() or x.data_ptr() % 16:
+            self.x = packed(x)
         if (expert_map := self.expert_map) is not None:
             check_tensor("expert_map", expert_map, INTEGERS, (experts,), problem.device)
             if not expert_map.numel():
