@@ -10,13 +10,14 @@ from torch.nn.functional import grouped_mm
 from ..spec.weights import ExpertWeights, decode
 
 Runs = dict[int, int]  # experts, each with its count of consecutive rows
+Tiles = dict[tuple[int, torch.dtype], torch.Tensor]  # by their columns and dtype
 
 # What `torch.cpu.get_capabilities` calls the instructions that multiply a dtype sooner than float32.
 _INSTRUCTIONS = {
     torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"),
     torch.float16: ("avx512_fp16", "amx_fp16"),
 }
-_EMULATED_ROWS = {torch.bfloat16: 16, torch.float16: 2}  # without those, widening a matrix pays for more
+_EMULATED_ROWS = {torch.bfloat16: 16, torch.float16: 1}  # without those, widening a matrix pays for more
 _EMPTY_GROUPS = 3  # so many cost `grouped_mm` about what one turn of a loop costs Python
 
 
@@ -59,6 +60,7 @@ class Projector:
             out = grouped_mm(rows, stack, offs=torch.tensor([*ends], dtype=torch.int32, device="cpu"))
         else:
             out = rows.new_empty(rows.shape[0], n)
+            tiles: Tiles = {}
             parts = zip(
                 runs.items(), rows.split_with_sizes(heights), out.split_with_sizes(heights), strict=True
             )
@@ -66,7 +68,9 @@ class Projector:
                 if height <= direct:
                     torch.mm(part, self._matrix(expert), out=product)
                 else:
-                    _by_columns(part.float() if height > narrow else part, self._matrix(expert), product)
+                    _by_columns(
+                        part.float() if height > narrow else part, self._matrix(expert), product, tiles
+                    )
         if (bias := self._weights.bias) is not None:
             for expert, product in zip(runs, out.split_with_sizes(heights), strict=True):
                 product.add_(bias[expert])
@@ -82,11 +86,17 @@ def _suits_grouped_mm(rows: torch.Tensor, runs: Runs, stack: torch.Tensor) -> bo
     return is_dense and rows.is_contiguous() and list(runs) == sorted(runs)
 
 
-def _by_columns(rows: torch.Tensor, matrix: torch.Tensor, out: torch.Tensor) -> None:
-    (height, k), is_copied = rows.shape, rows.dtype != matrix.dtype or 1 not in matrix.stride()
-    step = max(1, room(rows) // max(4 * k * is_copied, 8 * height))
-    if step >= out.shape[1]:
-        out.copy_(torch.mm(rows, matrix.to(rows.dtype)))
-        return
-    for part, product in zip(matrix.split(step, 1), out.split(step, 1), strict=True):
-        product.copy_(torch.mm(rows, part.to(rows.dtype)))
+def _by_columns(rows: torch.Tensor, matrix: torch.Tensor, out: torch.Tensor, tiles: Tiles) -> None:
+    """`tiles` keeps the memory for copies of `matrix`, since a CPU is slow to touch new pages."""
+    (height, k), n = rows.shape, out.shape[1]
+    is_copied = rows.dtype != matrix.dtype or 1 not in matrix.stride()
+    step = min(n, max(1, room(rows) // max(4 * k * is_copied, 8 * height)))
+    if is_copied and (step, rows.dtype) not in tiles:
+        tiles.clear()
+        tiles[step, rows.dtype] = torch.empty_like(matrix[:, :step], dtype=rows.dtype)
+    parts = [(matrix, out)] if step == n else zip(matrix.split(step, 1), out.split(step, 1), strict=True)
+    for part, product in parts:
+        if is_copied:
+            tile = tiles[step, rows.dtype]
+            part = (tile if part.shape[1] == step else tile[:, : part.shape[1]]).copy_(part)
+        product.copy_(torch.mm(rows, part))
