@@ -7,6 +7,7 @@ import torch
 from targets import TOP_2
 
 from moe_kernels import Activation, ExpertWeights, FusedMoE, Routing, fused_experts, fused_moe, measure, tune
+from moe_kernels.cutlass.stock.tiles import TileConfig
 
 W13, W2 = oracle.random_experts("dense", 4, 32, 32)
 X, LOGITS = oracle.randn(3, 32, dtype=torch.bfloat16), oracle.randn(3, 4, seed=1)
@@ -22,6 +23,7 @@ SWITCHES = [
     ("batch_invariant", lambda **option: fused_experts(X, W13, W2, *CHOICE, **option)),
     ("weight_input", lambda **option: fused_experts(X, W13, W2, *CHOICE, **option)),
     ("verbose", lambda **option: tune(FusedMoE(W13, W2, TOP_2), **option)),
+    ("pingpong", lambda **option: TileConfig(90, (64, 128, 64), **option)),
     ("fp8", measure.error_bound),
     ("fp8", lambda **option: measure.matmul_rate(CPU, **option)),
     ("bias", lambda **option: measure.random_layer("bf16", 4, 8, 8, TOP_2, device="cpu", **option)),

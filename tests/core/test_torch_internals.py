@@ -34,6 +34,7 @@ def test_a_probe_follows_its_mode(probe, mode):
     assert not probe()
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no jit.trace")
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 def test_the_tracer_is_seen():
     seen = []

@@ -171,6 +171,7 @@ def test_bad_input_is_named():
             "batch invariant",
             lambda: fused_moe(lhs, lhs[:, :8], w13, w2, TOP_2, batch_invariant=True, backend="jax"),
         ),
+        (ValueError, "transposed: expected True", lambda: ExpertWeights.dense(rhs, transposed="false")),
         (TypeError, "outside jax.jit", lambda: jax.jit(lambda a: ExpertWeights.quantize(a, "nvfp4"))(rhs)),
     ]:
         with pytest.raises(error, match=message):

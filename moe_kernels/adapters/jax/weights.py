@@ -14,6 +14,7 @@ from ...formats import traits
 from ...formats.base import CHECKPOINT, TENSOR_NAMES
 from ...formats.fragments import Inexact
 from ...spec.projection import Projection
+from ...spec.switches import switch
 from ...spec.weights import ExpertWeights as Native
 from ...spec.weights import as_checkpoint, repack
 from . import arrays
@@ -51,6 +52,7 @@ class ExpertWeights:
         transposed: bool = False,
     ) -> "ExpertWeights":
         """With `transposed`, `data` is `[E, K, N]`, as `jax.lax.ragged_dot` takes it."""
+        transposed = switch("transposed", transposed)
         matrices = arrays.outline("data", data)
         matrices = matrices.mT if transposed and matrices.dim() == 3 else matrices
         biases = None if bias is None else arrays.outline("bias", bias)

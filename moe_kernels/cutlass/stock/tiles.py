@@ -5,6 +5,8 @@ from dataclasses import KW_ONLY, dataclass
 
 import torch
 
+from ...spec.switches import switch
+
 Capability = tuple[int, int]
 
 _SIDES = (64, 128, 256)
@@ -40,6 +42,7 @@ class TileConfig:
             raise ValueError(f"arch: expected 80, 90 or 100, got {self.arch!r}")
         if self.stages is not None and type(self.stages) is not int:
             raise ValueError(f"stages: expected an integer, got {self.stages!r}")
+        object.__setattr__(self, "pingpong", switch("pingpong", self.pingpong))
 
 
 def shared_limit(capability: Capability) -> int:
