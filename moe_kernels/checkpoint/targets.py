@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from .config import Config
 from .families import STEMS, Family
@@ -15,8 +16,15 @@ class Module:
     names: Sequence[str]
     routed: bool
 
+    def published_names(self) -> Sequence[str]:
+        """Without Transformers' `*_proj` names, if the family has its own, such as Mixtral's `w2`."""
+        own = [name for name in self.names if not name.endswith("_proj")]
+        has_own = self.routed and any(not name.endswith(".experts") for name in own)
+        return own if has_own else self.names
+
 
 Target = Callable[[Module], bool]
+Matcher = Callable[[str], bool]  # of one name
 
 
 def modules(family: Family, layer: int, *, routed: bool) -> list[Module]:
@@ -41,6 +49,21 @@ def routed(module: Module) -> bool:
 
 def wildcards(patterns: Sequence[str]) -> Target:
     """ModelOpt's and Transformers' lists: whole parts of a name, in which `*` is any text."""
+    return _target(_wildcards, patterns)
+
+
+def name_or_regex(config: Config, patterns: Sequence[str]) -> Target:
+    """compressed-tensors' lists: a whole name, or after `re:` an expression that matches its start."""
+    return _target(partial(_name_or_regex, config), patterns)
+
+
+def _target(matcher: Callable[[Sequence[str]], Matcher], patterns: Sequence[str]) -> Target:
+    """Only a pattern that names the block reaches renamed experts: a bare `_proj` means attention."""
+    by_any, by_block = matcher(patterns), matcher([p for p in patterns if "expert" in p or "mlp" in p])
+    return lambda module: any(map(by_any, module.published_names())) or any(map(by_block, module.names))
+
+
+def _wildcards(patterns: Sequence[str]) -> Matcher:
     plain = {pattern.strip(".") for pattern in patterns if "*" not in pattern}
     starred = [".*".join(map(re.escape, re.split(r"\*+", pattern))) for pattern in patterns if "*" in pattern]
     regex = re.compile(rf"(^|\.)({'|'.join(starred)})(\.|$)") if starred else None
@@ -50,11 +73,10 @@ def wildcards(patterns: Sequence[str]) -> Target:
         runs = (".".join(parts[i:j]) for j in range(len(parts) + 1) for i in range(j))
         return not plain.isdisjoint(runs) or bool(regex and regex.search(name))
 
-    return lambda module: any(map(matches, module.names))
+    return matches
 
 
-def name_or_regex(config: Config, patterns: Sequence[str]) -> Target:
-    """compressed-tensors' lists: a whole name, or after `re:` an expression that matches its start."""
+def _name_or_regex(config: Config, patterns: Sequence[str]) -> Matcher:
     try:
         regexes = [re.compile(pattern[3:]) for pattern in patterns if pattern.startswith("re:")]
     except (re.error, OverflowError, RecursionError) as error:
@@ -62,6 +84,4 @@ def name_or_regex(config: Config, patterns: Sequence[str]) -> Target:
             f"{getattr(error, 'pattern', '')!r:.80} is no regular expression: {error}"
         ) from None
     plain = set(patterns)
-    return lambda module: any(
-        name in plain or any(regex.match(name) for regex in regexes) for name in module.names
-    )
+    return lambda name: name in plain or any(regex.match(name) for regex in regexes)

@@ -113,7 +113,7 @@ class Layer:
     def __call__(self, tokens: Scored | Chosen, stacks: Stacks, out: torch.Tensor, workspace: object) -> None:
         """A float32 `out` asks for the exact answer."""
         problem, (count, hidden) = self.problem, out.shape
-        with _without_autocast(out):
+        with _without_autocast(out), torch.set_grad_enabled(False):  # weights may be parameters
             inputs = tokens.x, *self._choices(tokens)
             if torch.float32 not in (self._dtype, out.dtype):
                 return self._sum_in_16_bits(*inputs, stacks, out)

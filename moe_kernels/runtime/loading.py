@@ -1,6 +1,6 @@
 """Lets `load_state_dict` fail before it writes. PyTorch's own writes what fits, and then raises."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -18,7 +18,8 @@ class LoadsWhole(nn.Module):
         if strict and isinstance(state_dict, Mapping) and all(map(_is_foreseeable, self.modules())):
             own = list(self.state_dict())
             missing = [key for key in own if key not in state_dict]
-            unexpected = [key for key in state_dict if key not in own]
+            gone = tuple(_removed_children(self))  # PyTorch lets their keys pass
+            unexpected = [key for key in state_dict if key not in own and not key.startswith(gone)]
             kinds = {"Missing": missing, "Unexpected": unexpected}
             quoted = {kind: ", ".join(f'"{key}"' for key in keys) for kind, keys in kinds.items() if keys}
             self._refuse([f"{kind} key(s) in state_dict: {keys}." for kind, keys in quoted.items()])
@@ -37,6 +38,12 @@ class LoadsWhole(nn.Module):
         if errors:  # in PyTorch's words, which callers match
             lines = "\n\t".join(errors)
             raise RuntimeError(f"Error(s) in loading state_dict for {type(self).__name__}:\n\t{lines}")
+
+
+def _removed_children(root: nn.Module) -> Iterator[str]:
+    """The prefix of each that was set to None."""
+    for path, module in root.named_modules():
+        yield from (f"{path}.{name}.".lstrip(".") for name, child in module._modules.items() if child is None)
 
 
 def _is_foreseeable(module: nn.Module) -> bool:

@@ -23,8 +23,7 @@ from .loading import LoadsWhole
 from .runner import Runner, layer_runner
 
 _NAMES = (*(f"{side}_{name}" for side in ("w13", "w2") for name in TENSOR_NAMES), "score_bias")
-_BITS = {1: torch.uint8, 4: torch.int32}  # by element size
-_address: Any = torch.Tensor.data_ptr
+_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by element size
 
 
 class Parts(NamedTuple):
@@ -135,16 +134,16 @@ class ExpertState(LoadsWhole):
         `buffer.data = other` keeps the object, and shows only in these marks. The new tensors are checked
         when a call asks for a runner, since an offloader may leave them anywhere until then.
         """
-        buffers, others = self._buffers, self._others
+        buffers: dict[str, Any] = self._buffers
+        others: Any = self._others
         try:
-            up: Any = buffers["w13_data"]
-            down: Any = buffers["w2_data"]
+            up, down = buffers["w13_data"], buffers["w2_data"]
             marks = (
                 id(up), up.data_ptr(), up.stride(), up.nbytes, up.dtype,
                 id(down), down.data_ptr(), down.stride(), down.nbytes, down.dtype,
-                others and [*map(_address, map(buffers.get, others))],
+                others and [(id(buffers[name]), buffers[name].data_ptr()) for name in others],
             )  # fmt: skip
-        except (KeyError, AttributeError, TypeError):
+        except (KeyError, AttributeError):
             for name in self._parts.tensors():
                 check_type(name, self.get_buffer(name), torch.Tensor)
             raise

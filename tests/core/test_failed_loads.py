@@ -106,3 +106,10 @@ def test_a_sharded_layers_shared_expert_may_work_in_place(one_rank, tokens):
     x, logits = case.inputs(4)
     want = case.expected(x, logits) + x.double().relu()
     oracle.assert_close(case.layer.shard(tokens=tokens)(x, logits), want)
+
+
+def test_the_keys_of_a_removed_child_pass_as_in_pytorch():
+    layer, new = whole_layer(TORCH, 0), whole_layer(TORCH, 1).state_dict()
+    layer.router = None
+    layer.load_state_dict(new)
+    assert torch.equal(layer.w2_data, new["w2_data"])

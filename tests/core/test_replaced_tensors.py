@@ -1,6 +1,7 @@
 """`tensor.data = other` after a first call, as offloaders and weight updates do it."""
 
 import copy
+import dataclasses
 
 import oracle
 import pytest
@@ -126,3 +127,31 @@ def test_every_second_expert_by_map(target):
     pair = oracle.random_experts("fp8-channel", 16, device=target.device)
     case = target.case_of(*(weights.map(lambda tensor: tensor[::2]) for weights in pair))
     case.check(*case.inputs(4))
+
+
+def test_a_bias_assigned_a_view_of_itself(target):
+    case = target.case(bias=True)
+    inputs = case.inputs(4)
+    case.check(*inputs)
+    case.layer.w2_bias = case.layer.w2_bias[:1].expand(8, -1)
+    case.w2 = dataclasses.replace(case.w2, bias=case.layer.w2_bias.contiguous())
+    case.check(*inputs)
+
+
+def test_a_16_bit_scale_moves_with_its_layer():
+    case = TORCH.case("fp8-channel")
+    case.layer.w2_scale = case.layer.w2_scale.bfloat16()
+    case.w2 = dataclasses.replace(case.w2, scale=case.layer.w2_scale.float())
+    case.layer.to("cpu")
+    case.check(*case.inputs(4))
+
+
+@pytest.mark.parametrize("tokens", [1, 70])
+def test_weights_that_require_a_gradient(target, tokens):
+    case = target.case()
+    x, logits = case.inputs(tokens)
+    want = case.expected(x, logits)
+    pair = [weights.map(torch.nn.Parameter) for weights in (case.w13, case.w2)]
+    oracle.assert_close(fused_moe(x, logits, *pair, TOP_2, backend=target.backend), want)
+    case.layer.w2_data.requires_grad_()
+    oracle.assert_close(case.layer(x, logits), want)

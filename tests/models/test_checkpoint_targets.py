@@ -109,6 +109,22 @@ def test_experts_in_an_unknown_format_are_refused_by_name(declared, message, tmp
         described(tmp_path, declared)
 
 
+@pytest.mark.parametrize(
+    "declared",
+    [
+        compressed({r"re:.*experts.*w[123]$": W8A8, "re:.*_proj$": INT4}),
+        compressed({r"re:.*experts.*w[123]$": W8A8, "re:.*_proj$": W8A16}),
+        compressed({"Linear": W8A8}, ignore=["re:.*gate"]),
+        compressed({"Linear": W8A8}, ignore=["re:.*_proj$"]),
+        compressed({"Linear": W8A8, "re:.*_proj$": INT4}),
+    ],
+)
+def test_patterns_for_attention_and_the_router_miss_mixtrals_experts(tmp_path, declared):
+    model = described(tmp_path, declared, "mixtral")
+    assert [weights.format for weights in model.empty_weights()] == ["fp8", "fp8"]
+    assert model.activation_precision is None
+
+
 def test_each_layer_and_shared_expert_loads_in_its_own_format(folder):
     groups = {r"re:.*\.0\.mlp\.experts": NVFP4, r"re:.*\.1\.mlp\.experts": W8A16, SHARED: W8A8}
     values = quantize_files(folder, packer("nvfp4"), None, r"\.0\.mlp\.experts")
