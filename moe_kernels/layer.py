@@ -52,7 +52,7 @@ class FusedMoE(ExpertState):
 
     `router` is a matrix `[E, H]` or a module from tokens to logits; with one, the layer can be called on
     tokens alone. `shared_expert` is a module whose output is added. `activation_precision` ("16bit",
-    "fp8", "fp4") is the lowest precision that activations may be rounded to: by default fp8 for fp8
+    "fp8", "fp4", "int8") is the lowest precision that activations may be rounded to: by default fp8 for fp8
     weights, else 16-bit. With `batch_invariant`, a token's output has the same bits whatever else is in
     the batch.
     """

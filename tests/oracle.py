@@ -6,14 +6,29 @@ import torch
 
 from moe_kernels import Activation, ExpertWeights
 
-FORMATS = ("dense", "fp8-tensor", "fp8-channel", "fp8-block", "nvfp4", "mxfp4", "int8-channel")
+FORMATS = (
+    "dense",
+    "fp8-tensor",
+    "fp8-channel",
+    "fp8-block",
+    "nvfp4",
+    "mxfp4",
+    "int8-channel",
+    "int4-g32",
+    "mxfp8",
+)
+GROUPED = ("nvfp4", "mxfp4", "int4-g32", "mxfp8")  # whose K is a multiple of 32, or of 16
 E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
 SILU = Activation("silu")
 
 
 def tolerance(format, precision=None):
-    """Relative L2 error allowed: 6% where activations may be rounded to fp8, else 1%."""
-    return 0.06 if format.startswith("fp8") and precision != "16bit" else 0.01
+    """Relative L2 error allowed: 6% where activations may be rounded to fp8, 3% to int8, else 1%."""
+    if format.startswith("int8"):
+        return 0.03 if precision == "int8" else 0.01
+    if format.startswith(("int4", "mxfp4")):
+        return 0.06 if precision in ("fp8", "fp4") else 0.01
+    return 0.06 if format.startswith("fp8") and precision not in ("16bit", "int8") else 0.01
 
 
 def error(got, want):
@@ -40,7 +55,10 @@ def randn(*shape, seed=0, device="cpu", dtype=torch.float32):
 def random_weights(
     format, experts, n, k, *, dtype=torch.bfloat16, device="cpu", bias=False, seed=0, **options
 ):
-    """Magnitudes vary along rows and columns, so that a misplaced scale shows."""
+    """Magnitudes vary along rows and columns, so that a misplaced scale shows.
+
+    Beside the names of `quantize`, it takes any `int4-g64`, `int4-row` or `int8-g32`, and `int4-...-zp`.
+    """
     data = randn(experts, n, k, seed=seed, device=device) * k**-0.5
     for axis, size, run in ((1, n, 24), (2, k, 40)):
         gain = (0.4 * randn(experts, size // run + 1, seed=seed + axis, device=device)).exp()
@@ -48,7 +66,26 @@ def random_weights(
     biases = 0.3 * randn(experts, n, seed=seed + 3, device=device, dtype=dtype) if bias else None
     if format == "dense":
         return ExpertWeights.dense(data.to(dtype), biases, **options)
+    if format.startswith("int") and format not in FORMATS:
+        return _integer_weights(format, data, biases, **options)
     return ExpertWeights.quantize(data, format, biases, **options)
+
+
+def _integer_weights(format, data, bias, **options):
+    """int4 with zero points has fp16 scales, as GPTQ and AWQ store them."""
+    kind, group, *has_zero_points = format.split("-")
+    groups = data.unflatten(2, (-1, data.shape[2] if group == "row" else int(group[1:])))
+    if kind == "int8":
+        scale = groups.abs().amax(3, True) / 127
+        return ExpertWeights.int8((groups / scale).round().char().flatten(2), scale[..., 0], bias, **options)
+    scale, zero = (groups.abs().amax(3, True) / 7).bfloat16(), 8
+    if has_zero_points:
+        low, high = groups.amin(3, True).clamp(max=0), groups.amax(3, True).clamp(min=0)
+        scale = ((high - low) / 15).half()
+        zero = (-low / scale).round()
+        options["zero_point"] = zero[..., 0].byte()
+    codes = ((groups / scale).round() + zero).clamp(0, 15).byte().flatten(2)
+    return ExpertWeights.int4(codes[..., 0::2] + 16 * codes[..., 1::2], scale[..., 0], bias, **options)
 
 
 def random_experts(
@@ -81,12 +118,21 @@ def matrix(weights, expert):
         return data.double() * (
             scale.double()[row // block[0], column // block[1]] if block else by_row(scale)
         )
-    values = torch.tensor(E2M1, dtype=torch.float64, device=data.device)[
-        data[:, column // 2].long() >> column % 2 * 4 & 15
-    ]
+    if weights.format == "mxfp8":
+        return data.double() * _powers_of_two(scale)[:, column // 32]
+    codes = data[:, column // 2].long() >> column % 2 * 4 & 15
+    if weights.format == "int4":
+        group = column * scale.shape[1] // k
+        zero = 8 if weights.zero_point is None else weights.zero_point[expert].long()[:, group]
+        return (codes - zero) * scale.double()[:, group]
+    values = torch.tensor(E2M1, dtype=torch.float64, device=data.device)[codes]
     if weights.format == "nvfp4":
         return values * scale.double()[:, column // 16] * by_row(weights.global_scale[expert])
-    return values * ((scale.long() + 896) << 52).view(torch.float64)[:, column // 32]
+    return values * _powers_of_two(scale)[:, column // 32]
+
+
+def _powers_of_two(e8m0):
+    return ((e8m0.long() + 896) << 52).view(torch.float64)
 
 
 def project(weights, expert, rows):

@@ -13,6 +13,8 @@ QUANTIZATION_ERROR = {
     "nvfp4": 0.1,
     "mxfp4": 0.125,
     "int8-channel": 0.008,
+    "int4-g32": 0.1,
+    "mxfp8": 0.03,
 }
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 

@@ -11,12 +11,12 @@ from .fragments import Fragments
 from .scales import GROUP_SCALES, Scaling
 
 CHECKPOINT = "checkpoint"  # the layout in which weights arrive and leave
-TENSOR_NAMES = ("data", "scale", "global_scale", "bias", "input_scale")
+TENSOR_NAMES = ("data", "scale", "global_scale", "bias", "input_scale", "zero_point")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Format:
-    """A weight is its code, times any group scale, times any float scale.
+    """A weight is its code less any zero point, times any group scale, times any float scale.
 
     Kernels apply a group scale while they decode, and a float scale to their sums.
     """
@@ -30,7 +30,8 @@ class Format:
     codes: str = "native"  # the dtype tells their values; or else what Triton and JAX are to decode
     packing: int = 1  # codes in an element of `data`
     decode_codes: Callable[[torch.Tensor], torch.Tensor] = torch.Tensor.float
-    group: int = 1  # columns under one group scale, which is `scale`
+    zero_point: int = 0  # unless the weights have a tensor of that name, with one for each group
+    group: int = 1  # columns under one group scale, which is `scale`; float ones may cover any multiple
     group_scale: str | None = None  # its type, from `GROUP_SCALES`
     float_scale: str | None = None  # the name of the float32 tensor, whose shape is a `Scaling`
 
@@ -38,6 +39,7 @@ class Format:
     encode: Callable[[torch.Tensor, Scaling], dict[str, torch.Tensor]] | None = None  # float32 [N, K]
     repacking: Fragments | None = None  # if our CUDA kernels want another layout
     low_precision: str | None = None  # of activations that tensor cores can multiply its codes by
+    default_precision: str = "16bit"  # of activations
     policy: tuple[str, str] | None = None  # a header in `csrc/formats/`, and its type with gaps to fill
     cutlass_type: str | None = None  # of a block-scaled operand of CUTLASS's stock kernels
 
@@ -46,13 +48,18 @@ class Format:
         return "scale" in self.tensors
 
     @property
+    def has_free_groups(self) -> bool:
+        """Whether each stack has its own group size and dtype of scales."""
+        return self.group_scale == "float"
+
+    @property
     def layouts(self) -> tuple[str, ...]:
         return CHECKPOINT, *(self.repacking.layouts if self.repacking else ())
 
     def check(self, data: torch.Tensor, **others: Any) -> dict[str, Any]:
         """A stack's shape and tensors, as `ExpertWeights` holds them, from any form that a user may give."""
         check_tensor("data", data, self.dtypes, ("experts", "N", "K" if self.packing == 1 else "K/2"))
-        shape = experts, n, k = (*data.shape[:2], data.shape[2] * self.packing)
+        shape = _, _, k = (*data.shape[:2], data.shape[2] * self.packing)
         if k % self.group:
             raise ValueError(f"data: expected K to be a multiple of {self.group}, got {k}")
         allowed = self.tensors[1:] + self.options
@@ -64,15 +71,33 @@ class Format:
             "data": data.detach().view(self.dtypes[-1]) if self.packing > 1 else data.detach(),
         }
         if self.group_scale is not None:
-            scale, dtypes = others.pop("scale"), GROUP_SCALES[self.group_scale].dtypes
-            check_tensor("scale", scale, dtypes, (experts, n, k // self.group), data.device)
-            fields["scale"] = scale.detach().view(dtypes[0]).contiguous()
+            fields |= self._check_groups(
+                shape, data.device, others.pop("scale"), others.pop("zero_point", None)
+            )
         return fields | (self.check_others(shape, data.device, **others) if self.check_others else {})
 
-    def decode(self, data: torch.Tensor, scale: torch.Tensor | None) -> torch.Tensor:
+    def _check_groups(
+        self, shape: tuple[int, ...], device: torch.device, scale: Any, zero_point: Any
+    ) -> dict[str, torch.Tensor]:
+        (experts, n, k), dtypes = shape, GROUP_SCALES[str(self.group_scale)].dtypes
+        groups = "K/G" if self.has_free_groups else k // self.group
+        check_tensor("scale", scale, dtypes, (experts, n, groups), device)
+        if k and (not scale.shape[2] or k % (scale.shape[2] * self.group)):
+            raise ValueError(f"scale: expected even groups that divide K = {k}, got {scale.shape[2]} of them")
+        tensors = {"scale": scale.detach().view(dtypes[0]) if scale.itemsize == 1 else scale.detach()}
+        if zero_point is not None:
+            check_tensor("zero_point", zero_point, (torch.uint8,), scale.shape, device)
+            tensors["zero_point"] = zero_point.detach()
+        return {name: tensor.contiguous() for name, tensor in tensors.items()}
+
+    def decode(
+        self, data: torch.Tensor, scale: torch.Tensor | None, zero_point: torch.Tensor | None = None
+    ) -> torch.Tensor:
         """One matrix in float32, before its float scale."""
         values = self.decode_codes(data)
         if self.group_scale is None or scale is None:
             return values
-        scale = GROUP_SCALES[self.group_scale].decode(scale)
-        return (values.unflatten(1, (-1, self.group)) * scale[..., None]).flatten(1)
+        groups = values.unflatten(1, (scale.shape[1], values.shape[1] // max(1, scale.shape[1])))
+        if self.zero_point:
+            groups = groups - (self.zero_point if zero_point is None else zero_point[..., None])
+        return (groups * GROUP_SCALES[self.group_scale].decode(scale)[..., None]).flatten(1)

@@ -6,19 +6,10 @@ import torch
 from torch.nn.functional import pad
 
 from ..common.checks import check_tensor
-from . import dense, nvfp4
-from .base import Format
+from . import dense, mxfp8, nvfp4
 
 TILE_ROWS, TILE_COLUMNS = 128, 4
-DENSE, NVFP4 = dense.FORMAT, nvfp4.FORMAT
-MXFP8 = Format(
-    name="mxfp8",
-    dtypes=(torch.float8_e4m3fn,),
-    decode_codes=lambda data: data.view(torch.float8_e4m3fn).float(),
-    group=32,
-    group_scale="e8m0",
-    cutlass_type="mx_float8_t<cutlass::float_e4m3_t>",
-)
+DENSE, NVFP4, MXFP8 = dense.FORMAT, nvfp4.FORMAT, mxfp8.FORMAT
 OPERANDS = {format.name: format for format in (DENSE, NVFP4, MXFP8)}
 _SCALE_DTYPES = (torch.float8_e4m3fn, torch.float8_e8m0fnu, torch.uint8)
 

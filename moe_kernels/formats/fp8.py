@@ -89,5 +89,6 @@ FORMAT = Format(
     },
     encode=_encode,
     low_precision="fp8",
+    default_precision="fp8",
     policy=("fp8.cuh", "Fp8<{element}, {operand}>"),
 )

@@ -32,5 +32,6 @@ FORMAT = Format(
     float_scale="scale",
     variants={"int8-channel": Scaling("channel")},
     encode=_encode,
+    low_precision="int8",
     policy=("int8.cuh", "Int8<{element}>"),
 )

@@ -5,17 +5,14 @@ import torch
 from . import e2m1
 from .base import Format
 from .fragments import ILLEGAL, Fragments, Tensors
-from .scales import Scaling, from_e8m0, scale_for
+from .scales import Scaling, fit_e8m0, from_e8m0
 
 GROUP = 32
 
 
 def _encode(matrix: torch.Tensor, _: Scaling) -> Tensors:
-    """Each scale is the smallest power of two under which no value saturates."""
-    groups = matrix.unflatten(1, (-1, GROUP))
-    bits = scale_for(groups.abs().amax(-1), e2m1.MAX).view(torch.int32)
-    scale = (bits + 0x7FFFFF >> 23).to(torch.uint8)
-    return {"data": e2m1.encode((groups / from_e8m0(scale)[..., None]).flatten(1)), "scale": scale}
+    values, scale = fit_e8m0(matrix, GROUP, e2m1.MAX)
+    return {"data": e2m1.encode(values), "scale": scale}
 
 
 def _recode(groups: torch.Tensor, scale: torch.Tensor) -> tuple[Tensors, torch.Tensor]:
@@ -40,5 +37,6 @@ FORMAT = Format(
     variants={"mxfp4": Scaling()},
     encode=_encode,
     repacking=Fragments(GROUP, _recode, _restore),
+    low_precision="fp8",
     policy=("fp4.cuh", "Fp4<{element}, 32>"),
 )

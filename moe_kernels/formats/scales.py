@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch.nn.functional import pad
 
+from ..common.checks import FLOATS
 from ..common.memory import ceil_div
 
 E4M3_MAX = 448.0
@@ -27,14 +28,23 @@ def scale_for(largest: torch.Tensor, top: float) -> torch.Tensor:
     return (largest / top).clamp(min=torch.finfo(torch.float32).tiny)
 
 
+def fit_e8m0(matrix: torch.Tensor, group: int, top: float) -> tuple[torch.Tensor, torch.Tensor]:
+    """The matrix under the smallest power of two, for each group, that keeps it within `top`; and those."""
+    groups = matrix.unflatten(1, (-1, group))
+    bits = scale_for(groups.abs().amax(-1), top).view(torch.int32)
+    scale = (bits + 0x7FFFFF >> 23).to(torch.uint8)
+    return (groups / from_e8m0(scale)[..., None]).flatten(1), scale
+
+
 class GroupScale(NamedTuple):
-    dtypes: tuple[torch.dtype, ...]  # in which it may be given; it is kept as the first
+    dtypes: tuple[torch.dtype, ...]  # in which it may be given; a byte is kept as the first
     decode: Callable[[torch.Tensor], torch.Tensor]
 
 
 GROUP_SCALES = {
     "e4m3": GroupScale((torch.float8_e4m3fn, torch.uint8), lambda s: s.view(torch.float8_e4m3fn).float()),
     "e8m0": GroupScale(E8M0, from_e8m0),
+    "float": GroupScale(FLOATS, torch.Tensor.float),
 }
 
 

@@ -7,7 +7,7 @@ import torch
 
 from ..common.torch_internals import scaled_mm
 from ..layer import FusedMoE
-from ..spec.problems import default_precision
+from ..spec.problems import default_precision, input_precision
 from ..spec.switches import switch
 from .timing import Inputs, seconds_per_call
 
@@ -41,8 +41,10 @@ def matmul_rate(device: torch.device, *, fp8: bool = False) -> float:
 
 
 def rounds_to_fp8(layer: FusedMoE) -> bool:
-    allowed = layer.activation_precision != "16bit"
-    return allowed and default_precision(layer.w13.format, layer.w2.format) == "fp8"
+    """Or to int8, which is as fast."""
+    formats = layer.w13.format, layer.w2.format
+    precision = layer.activation_precision or default_precision(*formats)
+    return all(input_precision(precision, format) for format in formats)
 
 
 def seconds_for(layer: FusedMoE, x: torch.Tensor, chosen: float, rows: float) -> float:

@@ -21,7 +21,7 @@ from ..spec.tokens import Chosen, Grouped, Scored
 from ..spec.weights import ExpertWeights
 from .runner import layer_runner, matmul_runner, matmul_shape
 
-# Fixed by the stored schemas. A format's further tensors go at the end of each operation.
+# Fixed by the stored schemas. Zero points, like any later tensor, go at the end of each operation.
 WEIGHT_TENSORS = ("data", "scale", "global_scale", "bias", "input_scale")
 PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))
 _INFERENCE_ONLY = "moe_kernels is for inference only: its operations have no derivative"
@@ -61,11 +61,15 @@ def _write_weights(w: ExpertWeights) -> tuple[Any, ...]:
     return *tensors, w.format, w.layout, list(w.shape), list(w.block or (0, 0)), w.interleaved
 
 
-def _read_weights(arguments: Iterator[Any]) -> ExpertWeights:
-    tensors = dict(zip(WEIGHT_TENSORS, arguments, strict=False))
+def _read_weights(arguments: Iterator[Any], zero_point: torch.Tensor | None) -> ExpertWeights:
+    tensors = dict(zip(WEIGHT_TENSORS, arguments, strict=False), zero_point=zero_point)
     format, layout, shape, block, interleaved = islice(arguments, 5)
     block = tuple(block) if block[0] else None
     return ExpertWeights(format, tuple(shape), **tensors, block=block, interleaved=interleaved, layout=layout)
+
+
+def _zero_points_schema(*names: str) -> str:
+    return ", ".join(f"Tensor? {name}_zero_point=None" for name in names)
 
 
 ACTIVATION_SCHEMA = "str activation, bool gated, float? alpha, float? limit"
@@ -90,8 +94,8 @@ def _write_layer(w13: ExpertWeights, w2: ExpertWeights, options: Options) -> tup
     return *_write_weights(w13), *_write_weights(w2), *write_activation(options.activation), *options[1:]
 
 
-def _read_layer(arguments: Iterator[Any]) -> tuple[ExpertWeights, ExpertWeights, Options]:
-    w13, w2 = _read_weights(arguments), _read_weights(arguments)
+def _read_layer(arguments: Iterator[Any], *zero_points: Any) -> tuple[ExpertWeights, ExpertWeights, Options]:
+    w13, w2 = (_read_weights(arguments, zero_point) for zero_point in zero_points)
     return w13, w2, Options(read_activation(arguments), *islice(arguments, 4))
 
 
@@ -114,8 +118,14 @@ def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
 
 def define(name: str, schema: str, real: Callable[..., torch.Tensor], fake: Callable[..., Any]) -> None:
     schema = f"({schema}) -> Tensor"
-    operation = torch.library.custom_op(f"moe_kernels::{name}", real, mutates_args=(), schema=schema)
-    operation.register_fake(fake)
+    count = schema.count(",") + 1
+
+    def whole(function: Callable[..., Any]) -> Callable[..., Any]:
+        """PyTorch leaves out the last arguments where they have their defaults, which are all None."""
+        return lambda *arguments: function(*arguments, *[None] * (count - len(arguments)))
+
+    operation = torch.library.custom_op(f"moe_kernels::{name}", whole(real), mutates_args=(), schema=schema)
+    operation.register_fake(whole(fake))
     operation.register_autograd(backward, setup_context=note_inputs)
 
 
@@ -125,8 +135,8 @@ _ROUTING_OPTIONS = ("scoring", "renormalize", "groups", "top_groups", "scale")
 def _run_moe(
     x: torch.Tensor, logits: torch.Tensor, expert_map: torch.Tensor | None, *rest: Any
 ) -> torch.Tensor:
-    arguments = iter(rest)
-    w13, w2, options = _read_layer(arguments)
+    arguments = iter(rest[:-2])
+    w13, w2, options = _read_layer(arguments, *rest[-2:])
     bias, top_k, *recipe = arguments
     routing = Routing(top_k, bias=bias, **dict(zip(_ROUTING_OPTIONS, recipe, strict=True)))
     runner = layer_runner(x.dtype, w13, w2, top_k, routing, logits.shape[-1], options)
@@ -136,7 +146,7 @@ def _run_moe(
 def _run_experts(
     x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor, expert_map: torch.Tensor | None, *rest: Any
 ) -> torch.Tensor:
-    w13, w2, options = _read_layer(iter(rest))
+    w13, w2, options = _read_layer(iter(rest), *rest[-2:])
     runner = layer_runner(x.dtype, w13, w2, ids.shape[-1], None, 0, options)
     return runner.run(Chosen(x, expert_map, weights, ids), (w13, w2))
 
@@ -152,28 +162,39 @@ def _fake_layer(x: torch.Tensor, *rest: Any) -> torch.Tensor:
 
 
 def _run_matmul(a: torch.Tensor, offs: torch.Tensor | None, *rest: Any) -> torch.Tensor:
-    arguments = iter(rest)
-    weights, activation = _read_weights(arguments), read_activation(arguments)
+    arguments = iter(rest[:-1])
+    weights, activation = _read_weights(arguments, rest[-1]), read_activation(arguments)
     tokens = Grouped(a, offs)
     return matmul_runner(tokens, weights, activation, *arguments).run(tokens, (weights,))
 
 
 def _fake_matmul(a: torch.Tensor, offs: torch.Tensor | None, *rest: Any) -> torch.Tensor:
     arguments = iter(rest)
-    shape = matmul_shape(Grouped(a, offs), _read_weights(arguments), read_activation(arguments))
+    shape = matmul_shape(Grouped(a, offs), _read_weights(arguments, rest[-1]), read_activation(arguments))
     return a.new_empty(shape, dtype=next(arguments))
 
 
+_LAYER_END = _zero_points_schema("w13", "w2")
 define(
     "fused_moe",
     f"Tensor x, Tensor router_logits, {_LAYER_SCHEMA}, Tensor? score_bias, int top_k, str scoring, "
-    "bool renormalize, int groups, int top_groups, float scale",
+    f"bool renormalize, int groups, int top_groups, float scale, {_LAYER_END}",
     _run_moe,
     _fake_layer,
 )
-define("fused_experts", f"Tensor x, Tensor weights, Tensor ids, {_LAYER_SCHEMA}", _run_experts, _fake_layer)
+define(
+    "fused_experts",
+    f"Tensor x, Tensor weights, Tensor ids, {_LAYER_SCHEMA}, {_LAYER_END}",
+    _run_experts,
+    _fake_layer,
+)
 _MATMUL_SCHEMA = f"Tensor a, Tensor? offs, {_weights_schema('b')}, {ACTIVATION_SCHEMA}"
-define("grouped_mm", f"{_MATMUL_SCHEMA}, ScalarType out_dtype, str backend", _run_matmul, _fake_matmul)
+define(
+    "grouped_mm",
+    f"{_MATMUL_SCHEMA}, ScalarType out_dtype, str backend, {_zero_points_schema('b')}",
+    _run_matmul,
+    _fake_matmul,
+)
 
 
 def deliver(result: torch.Tensor, out: torch.Tensor | None) -> torch.Tensor:
@@ -188,11 +209,13 @@ def call_layer(
 ) -> torch.Tensor:
     """`routing` matters for logits alone."""
     check_tensor("x", tokens.x, FLOATS)
-    layer = tokens.expert_map, *_write_layer(w13, w2, options)
+    layer, end = (tokens.expert_map, *_write_layer(w13, w2, options)), (w13.zero_point, w2.zero_point)
     if isinstance(tokens, Chosen):
-        return deliver(torch.ops.moe_kernels.fused_experts(tokens.x, tokens.weights, tokens.ids, *layer), out)
+        return deliver(
+            torch.ops.moe_kernels.fused_experts(tokens.x, tokens.weights, tokens.ids, *layer, *end), out
+        )
     recipe = routing.scoring, routing.renormalize, routing.groups, routing.top_groups, float(routing.scale)
-    arguments = tokens.x, tokens.logits, *layer, tokens.score_bias, routing.top_k, *recipe
+    arguments = tokens.x, tokens.logits, *layer, tokens.score_bias, routing.top_k, *recipe, *end
     return deliver(torch.ops.moe_kernels.fused_moe(*arguments), out)
 
 
@@ -200,4 +223,5 @@ def matmul_arguments(
     tokens: Grouped, weights: ExpertWeights, activation: Activation, out_dtype: torch.dtype, request: str
 ) -> tuple[Any, ...]:
     """Those of `torch.ops.moe_kernels.grouped_mm`."""
-    return tokens.x, tokens.ends, *_write_weights(weights), *write_activation(activation), out_dtype, request
+    described = *_write_weights(weights), *write_activation(activation)
+    return tokens.x, tokens.ends, *described, out_dtype, request, weights.zero_point

@@ -181,7 +181,7 @@ class ExpertState(LoadsWhole):
         old = source.tensors()
         new = {name: fn(t) if source.is_castable(name) else _without_cast(fn, t) for name, t in old.items()}
         if moves and not has_values(parts.w13.data):  # `to_empty`: garbage scales would choose the back end
-            for name in new.keys() & {"w13_scale", "w2_scale"}:
+            for name in new.keys() & {"w13_scale", "w2_scale", "w13_zero_point", "w2_zero_point"}:
                 new[name].view(torch.uint8).zero_()
         if recast or any(new[name] is not old[name] for name in old):
             self._usual_dtype = probe.dtype

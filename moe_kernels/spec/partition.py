@@ -75,26 +75,36 @@ def cut_w13(w13: ExpertWeights, channels: range, *, gated: bool) -> ExpertWeight
         scale, block = _regrid(scale, spans, 1, block[0], rows), (rows, block[1])
     elif scale is not None and (traits(w13.format).group_scale or w13.granularity == "channel"):
         scale = _select(scale, spans, 1)
-    bias = None if w13.bias is None else _select(w13.bias, spans, 1)
+    bias, zero_point = (None if t is None else _select(t, spans, 1) for t in (w13.bias, w13.zero_point))
     shape, data = (experts, sum(map(len, spans)), k), _select(w13.data, spans, 1)
-    return dataclasses.replace(w13, shape=shape, data=data, scale=scale, block=block, bias=bias)
+    return dataclasses.replace(
+        w13, shape=shape, data=data, scale=scale, block=block, bias=bias, zero_point=zero_point
+    )
 
 
 def cut_w2(w2: ExpertWeights, channels: range) -> ExpertWeights:
-    """The columns of `channels`. The bias goes with the first, so that the ranks' sum has it once."""
+    """The columns of `channels`. The bias goes with the first, so that the ranks' sum has it once.
+
+    Where that cuts a block or a group of scales, they become finer.
+    """
     (experts, n, k), start, stop = w2.shape, channels.start, channels.stop
     if len(channels) == k:
         return w2
-    scale, block, format = w2.scale, w2.block, traits(w2.format)
+    scale, zero_point, block, format = w2.scale, w2.zero_point, w2.block, traits(w2.format)
     if scale is not None and block is not None:
         columns = math.gcd(block[1], start)
         scale, block = _regrid(scale, [channels], 2, block[1], columns), (block[0], columns)
     elif scale is not None and format.group_scale:
-        scale = _select(scale, [range(start // format.group, stop // format.group)], 2)
+        groups = (group := w2.spec().group), math.gcd(group, start, stop)
+        scale, zero_point = (
+            None if t is None else _regrid(t, [channels], 2, *groups) for t in (scale, zero_point)
+        )
     shape = experts, n, len(channels)
     data = _select(w2.data, [range(start // format.packing, stop // format.packing)], 2)
     bias = w2.bias if start == 0 else None
-    return dataclasses.replace(w2, shape=shape, data=data, scale=scale, block=block, bias=bias)
+    return dataclasses.replace(
+        w2, shape=shape, data=data, scale=scale, block=block, bias=bias, zero_point=zero_point
+    )
 
 
 def pair_up(halves: ExpertWeights) -> ExpertWeights:

@@ -15,9 +15,18 @@ from .switches import switch
 from .weights import ExpertWeights
 from .workspace import CHUNK_STEP, MAX_BYTES, chunk_tokens
 
+# For each `activation_precision`, the 8-bit type that it lets a GEMM's input be rounded to.
+PRECISIONS = {"16bit": None, "fp8": "fp8", "fp4": "fp8", "int8": "int8"}
+
 
 def default_precision(*formats: str) -> str:
-    return "fp8" if all(traits(format).low_precision == "fp8" for format in formats) else "16bit"
+    defaults = {traits(format).default_precision for format in formats}
+    return defaults.pop() if len(defaults) == 1 else "16bit"
+
+
+def input_precision(precision: str, format: str) -> str | None:
+    """What the input of such weights may be rounded to, if anything: fp8 or int8."""
+    return allowed if (allowed := PRECISIONS[precision]) == traits(format).low_precision else None
 
 
 @dataclass(frozen=True)
@@ -30,16 +39,16 @@ class LayerProblem:
     top_k: int
     routing: RoutingSpec | None  # None if ids and weights always come from the caller
     weight_input: bool
-    precision: str  # the lowest that activations may be rounded to: 16bit, fp8 or fp4
+    precision: str  # the lowest that activations may be rounded to, from `PRECISIONS`
     batch_invariant: bool
 
-    def may_round_to_fp8(self, weights: Projection) -> bool:
-        """The input of this projection."""
-        return self.precision != "16bit" and weights.traits.low_precision == "fp8"
+    def input_precision(self, weights: Projection) -> str | None:
+        return input_precision(self.precision, weights.format)
 
     def __str__(self) -> str:
         w2, format = self.w2, self.w2.traits
         scales = f" ({self.w13.granularity} scales)" * (format.float_scale in format.tensors)
+        scales += f" (groups of {self.w13.group})" * format.has_free_groups
         kind = f"{w2.format}{scales} with " * format.is_quantized + dtype_name(self.dtype)
         return f"{w2.experts} experts, top {self.top_k}, hidden {w2.n}, intermediate {w2.k}, {kind}"
 
@@ -104,7 +113,7 @@ def layer_problem(
     experts, hidden, intermediate = w2.shape
     check_count("experts", experts, MAX_EXPERTS)
     check_count("top_k", top_k, MAX_TOP_K)
-    check_choice("activation_precision", options.precision, (None, "16bit", "fp8", "fp4"))
+    check_choice("activation_precision", options.precision, (None, *PRECISIONS))
     if w13.shape != (wanted := (experts, (1 + activation.gated) * intermediate, hidden)):
         raise ValueError(
             f"w13: expected shape {list(wanted)} for w2 of shape {list(w2.shape)} and "

@@ -28,6 +28,9 @@ class Projection:
     bias_dtype: torch.dtype | None = None
     static_input: bool = False
     interleaved: bool = False
+    group_size: int | None = None  # these two are for formats with free groups
+    scale_dtype: torch.dtype | None = None
+    zero_points: bool = False
 
     def __post_init__(self) -> None:
         check_choice("layout", self.layout, self.traits.layouts)
@@ -41,6 +44,11 @@ class Projection:
     @property
     def shape(self) -> tuple[int, int, int]:
         return self.experts, self.n, self.k
+
+    @property
+    def group(self) -> int:
+        """The columns under one group scale."""
+        return self.group_size or self.traits.group
 
     @property
     def data_shape(self) -> tuple[int, ...]:

@@ -20,8 +20,14 @@ def check_stored(name: str, weights: ExpertWeights) -> None:
     dtypes = format.dtypes if spec.layout == CHECKPOINT else format.dtypes[-1:]
     check_tensor(f"{name}_data", weights.data, dtypes, spec.data_shape)
     if format.group_scale is not None and spec.layout == CHECKPOINT:
-        dtypes, shape = GROUP_SCALES[format.group_scale].dtypes, (experts, n, k // format.group)
+        dtypes, shape = GROUP_SCALES[format.group_scale].dtypes, (experts, n, k // spec.group)
         check_tensor(f"{name}_scale", weights.tensors()["scale"], dtypes, shape, device)
+        if k % spec.group or spec.group % format.group:
+            raise ValueError(
+                f"{name}_scale: expected even groups that divide K = {k}, got {shape[2]} of them"
+            )
+        if weights.zero_point is not None:
+            check_tensor(f"{name}_zero_point", weights.zero_point, (torch.uint8,), shape, device)
     if (scale := weights._float_scale) is not None:
         wanted = (experts, *Scaling(spec.granularity, spec.block).shape(n, k))
         is_column = scale.shape == (*wanted, 1)

@@ -40,6 +40,7 @@ class ExpertWeights:
     block: tuple[int, int] | None = None
     interleaved: bool = False
     layout: str = CHECKPOINT
+    zero_point: torch.Tensor | None = None  # uint8, like `scale`
 
     _seen: ClassVar[tuple[Any, Hashable]] = None, None  # the tensors' marks, and the signature that they had
 
@@ -109,20 +110,46 @@ class ExpertWeights:
         return cls._checked("int8", data, bias, interleaved, scale=scale)
 
     @classmethod
+    def int4(
+        cls,
+        data: torch.Tensor,
+        scale: torch.Tensor,
+        bias: torch.Tensor | None = None,
+        *,
+        zero_point: torch.Tensor | None = None,
+        interleaved: bool = False,
+    ) -> "ExpertWeights":
+        """uint8 `[E, N, K/2]`, float `[E, N, K/G]`, and uint8 zero points like the scales, by default 8."""
+        return cls._checked("int4", data, bias, interleaved, scale=scale, zero_point=zero_point)
+
+    @classmethod
+    def mxfp8(
+        cls,
+        data: torch.Tensor,
+        scale: torch.Tensor,
+        bias: torch.Tensor | None = None,
+        *,
+        interleaved: bool = False,
+    ) -> "ExpertWeights":
+        """e4m3 `[E, N, K]` and e8m0 bytes `[E, N, K/32]`."""
+        return cls._checked("mxfp8", data, bias, interleaved, scale=scale)
+
+    @classmethod
     def quantize(
         cls, data: torch.Tensor, format: str, bias: torch.Tensor | None = None, *, interleaved: bool = False
     ) -> "ExpertWeights":
         """Rounds to nearest, an expert at a time, in a format such as fp8-block or nvfp4."""
         check_choice("format", format, VARIANTS)
         (experts, _, k), target = cls.dense(data).shape, VARIANTS[format]
-        if k % target.group:
-            raise ValueError(f"data: expected K to be a multiple of {target.group} for {format}, got {k}")
+        scaling = target.variants[format]
+        if k % (group := scaling.block[1] if scaling.block and target.has_free_groups else target.group):
+            raise ValueError(f"data: expected K to be a multiple of {group} for {format}, got {k}")
         assert target.encode is not None
         stacks: dict[str, torch.Tensor] = {}
         for expert, matrix in enumerate(data.detach()):
             if not matrix.isfinite().all():
                 raise ValueError(f"data: expected finite values, got NaN or infinity in expert {expert}")
-            for name, part in target.encode(matrix.float(), target.variants[format]).items():
+            for name, part in target.encode(matrix.float(), scaling).items():
                 if name not in stacks:
                     stacks[name] = part.new_empty((experts, *part.shape))
                 stacks[name][expert] = part
@@ -225,11 +252,12 @@ class ExpertWeights:
             self.global_scale is None or self.global_scale.data_ptr(),
             self.bias is None or self.bias.data_ptr(),
             self.input_scale is None or self.input_scale.data_ptr(),
+            self.zero_point is None or self.zero_point.data_ptr(),
         )
         seen, signature = self._seen
         if marks != seen:
             facts = [self._facts(), data.shape, data.device]
-            for tensor in (self.scale, self.global_scale, self.bias, self.input_scale):
+            for tensor in (self.scale, self.global_scale, self.bias, self.input_scale, self.zero_point):
                 if tensor is not None:
                     facts += tensor.shape, tensor.stride(), tensor.dtype, tensor.device
             signature = _signatures.setdefault(tuple(facts), object())
@@ -241,10 +269,15 @@ class ExpertWeights:
         data, bias_dtype = self.data, None if self.bias is None else self.bias.dtype
         memory = data.dtype, data.stride(), data.data_ptr() % 16 == 0
         extras = self.granularity, self.block, bias_dtype, self.input_scale is not None, self.interleaved
-        return self.format, self.layout, *self.shape, *memory, *extras
+        groups: tuple[Any, ...] = ()
+        if traits(self.format).has_free_groups and self.scale is not None:
+            groups = self.shape[2] // self.scale.shape[-1], self.scale.dtype, self.zero_point is not None
+        return self.format, self.layout, *self.shape, *memory, *extras, *groups
 
     def __repr__(self) -> str:
         kind = self._token_dtype or (self.format not in VARIANTS and self.granularity)
+        if traits(self.format).has_free_groups:
+            kind = f"g{self.spec().group}" + "-zp" * (self.zero_point is not None)
         name = f"{self.format}-{dtype_name(kind)}" if kind else self.format
         return f"{type(self).__name__}({name}, {list(self.shape)}, {self.layout} layout, {self.device})"
 
@@ -266,8 +299,10 @@ def allocate(projection: Projection) -> ExpertWeights:
     format, (experts, n, k) = projection.traits, projection.shape
     tensors = {"data": torch.empty_strided(projection.data_shape, projection.strides, dtype=projection.dtype)}
     if format.group_scale is not None:
-        dtype = GROUP_SCALES[format.group_scale].dtypes[0]
-        tensors["scale"] = torch.empty(experts, n, k // format.group, dtype=dtype)
+        dtype = projection.scale_dtype or GROUP_SCALES[format.group_scale].dtypes[0]
+        tensors["scale"] = torch.empty(experts, n, k // projection.group, dtype=dtype)
+    if projection.zero_points:
+        tensors["zero_point"] = torch.empty_like(tensors["scale"], dtype=torch.uint8)
     if format.float_scale in format.tensors:
         shape = Scaling(projection.granularity, projection.block).shape(n, k)
         tensors[format.float_scale] = torch.empty(experts, *shape, dtype=torch.float32)
@@ -328,8 +363,8 @@ def decode(weights: ExpertWeights, expert: int) -> torch.Tensor:
     """One expert in float32 `[N, K]`, from any layout."""
     if weights.layout != CHECKPOINT:
         weights, expert = as_checkpoint(weights.map(itemgetter(slice(expert, expert + 1)))), 0
-    scale = None if weights.scale is None else weights.scale[expert]
-    values = traits(weights.format).decode(weights.data[expert], scale)
+    groups = (None if tensor is None else tensor[expert] for tensor in (weights.scale, weights.zero_point))
+    values = traits(weights.format).decode(weights.data[expert], *groups)
     if (scale := weights._float_scale) is None:
         return values
     _, n, k = weights.shape

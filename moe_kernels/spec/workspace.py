@@ -14,9 +14,9 @@ _INDEX_BYTES_PER_PAIR = 32
 
 
 def _bytes_per_token(w2: Weights, top_k: int) -> int:
-    """A 16-bit row after each GEMM for every chosen expert, their indices, and the token in fp8."""
+    """A 16-bit row after each GEMM for every chosen expert, their indices, and the token in 8 bits."""
     _, hidden, intermediate = w2.shape
-    quantized = hidden + 4 if traits(w2.format).low_precision == "fp8" else 0
+    quantized = hidden + 4 if traits(w2.format).low_precision in ("fp8", "int8") else 0
     return top_k * (2 * (hidden + intermediate) + _INDEX_BYTES_PER_PAIR) + quantized
 
 

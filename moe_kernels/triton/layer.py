@@ -50,7 +50,9 @@ class Layer:
     def __init__(self, problem: LayerProblem, chip: Chip) -> None:
         self.problem, self.chip = problem, chip
         self.up_dtype, self.down_dtype = (
-            FP8 if chip.has_fp8 and problem.may_round_to_fp8(weights) else problem.dtype
+            FP8
+            if chip.has_fp8 and problem.input_precision(weights) == "fp8" and weights.traits.packing == 1
+            else problem.dtype
             for weights in (problem.w13, problem.w2)
         )
         self.up = Gemm(problem.w13, problem.activation, self.up_dtype, chip)

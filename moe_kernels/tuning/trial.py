@@ -82,12 +82,12 @@ class Bench:
         run = functools.partial(self._run, setting.kernel(problem, tokens, dispatch.untuned_kernel))
         out = inputs[0][2].fill_(math.nan)
         run(*inputs[0])
-        rounds_to_fp8 = problem.may_round_to_fp8(problem.w13) or problem.may_round_to_fp8(problem.w2)
+        is_rounded = bool(problem.input_precision(problem.w13) or problem.input_precision(problem.w2))
         # Row by row, so that one wrong row cannot hide among many. Single rows vary, hence twice the bound.
         norms = expected.norm(dim=1)
         errors = (out - expected).norm(dim=1) / norms.clamp(min=norms.mean())
         error = (errors * self._is_decided(inputs[0][1])).max().item()
-        if not error <= 2 * measure.error_bound(fp8=rounds_to_fp8):
+        if not error <= 2 * measure.error_bound(fp8=is_rounded):
             raise Declined(f"it is wrong: a row is {error:.1%} from float32")
         is_loop = setting.backend == "torch"  # which is slow, and reads its ids on the host
         return measure.timer(run, inputs[:1] if is_loop else inputs, graph=not is_loop)

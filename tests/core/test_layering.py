@@ -16,7 +16,6 @@ from moe_kernels import ExpertWeights, FusedMoE, Routing, fused_moe, grouped_mm
 from moe_kernels.formats import FORMATS, VARIANTS
 from moe_kernels.formats.base import TENSOR_NAMES
 from moe_kernels.formats.blocks import OPERANDS
-from moe_kernels.runtime import ops
 from moe_kernels.spec.projection import Projection
 from moe_kernels.spec.weights import repack
 
@@ -108,7 +107,9 @@ def test_an_unknown_format_or_layout_is_an_error_everywhere(change, message, tar
 
 
 def test_the_operations_carry_every_tensor():
-    assert set(ops.WEIGHT_TENSORS) == set(TENSOR_NAMES)
+    assert {f"b_{name}" for name in TENSOR_NAMES} < {
+        argument.name for argument in torch.ops.moe_kernels.grouped_mm.default._schema.arguments
+    }
 
 
 def test_importing_starts_no_cuda_and_loads_no_compiler():
@@ -149,6 +150,7 @@ def test_weights_that_need_different_kernels_never_share_one():
         dataclasses.replace(fp8, input_scale=torch.ones(2)),
         dataclasses.replace(fp4, global_scale=torch.ones(2, 2)),
         repack(fp4),
+        oracle.random_weights("int4-g64-zp", 2, 256, 128),
     ]
     specs = [weights.spec() for weights in variants]
     assert len({weights._signature for weights in variants}) == len(set(specs))

@@ -65,7 +65,7 @@ def parts_of(w13, w2, ranks, gated=True):
 )
 def test_the_parts_of_any_width_add_up(format, units, ranks, rows):
     activation, routing = Activation("silu", gated=rows != "ungated"), Routing(2)
-    width = 32 * units + (0 if "fp4" in format else 3 * (units % 3))
+    width = 32 * units + (0 if format in oracle.GROUPED else 3 * (units % 3))
     w13, w2 = oracle.random_experts(
         format,
         3,

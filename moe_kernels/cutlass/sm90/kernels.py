@@ -44,7 +44,9 @@ class Kernels:
 
 
 def multiplies_in_fp8(problem: LayerProblem) -> bool:
-    return problem.may_round_to_fp8(problem.w13) and problem.may_round_to_fp8(problem.w2)
+    return all(
+        problem.input_precision(w) == "fp8" and w.traits.packing == 1 for w in (problem.w13, problem.w2)
+    )
 
 
 def is_decoded(weights: Projection, fp8: bool) -> bool:
