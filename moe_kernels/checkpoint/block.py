@@ -16,10 +16,13 @@ from .shards import ModelTensors
 from .tensors import Entry
 
 Expert = tuple[list[Matrix], Matrix]  # gate and up, as one matrix or two; down
+_PACKED = ("qweight", "weight_packed")
 # What training and calibration leave behind, and the input scales of a router that stayed unquantised.
 _HARMLESS = re.compile(
     r".*\.(tokens_per_expert|_extra_state|\w+_quantizer\._amax|(\w*gate|router|layer)\.input_(global_)?scale)"
 )
+# w4afp8 keeps its static input scales under Mixtral's names, whatever the weights' are.
+_STRAY_INPUT_SCALE = re.compile(r".*\.w[123]\.input_scale")
 
 
 def _is_harmless(entry: Entry) -> bool:
@@ -40,6 +43,8 @@ class Block:
             for router in self._family.routers
         ]
         if not (found := [place for place in places if f"{place[2]}.weight" in tensors]):
+            for name in tensors.under(tuple(f"{place[2]}.{end}" for place in places for end in _PACKED)):
+                raise tensors[name].error("a quantised router is not supported")
             raise CheckpointError(f"{tensors.path}: has no tensor {places[0][2]}.weight")
         self.layer_prefix, self.prefix, self.router = found[0]
         self._roots = tuple(self.layer_prefix + block for block in BLOCKS)
@@ -70,6 +75,10 @@ class Block:
             if self._family.biased and "bias" not in entries:
                 raise entries["data"].error(f"its bias is missing, which {self._model.model_type} needs")
             self._used.update(entry.name for entry in entries.values())
+            is_gptq = entries["data"].name.endswith("qweight")  # whose writers give every module a bias
+            if is_gptq and not self._family.biased and "bias" in entries and _is_harmless(entries["bias"]):
+                del entries["bias"]
+        self._used.update(filter(_STRAY_INPUT_SCALE.fullmatch, names))
         if unknown := [name for name in names if name not in self._used]:
             raise self._tensors[unknown[0]].error("an unknown tensor among the experts' own")
         halves, hidden = 2 // len(gate_up), self._model.hidden

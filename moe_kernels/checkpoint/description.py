@@ -3,18 +3,18 @@
 import dataclasses
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
-from ..formats import VARIANTS, dense
+from ..formats import dense
 from ..formats.base import CHECKPOINT
-from ..formats.scales import Scaling
 from ..spec.activation import Activation
 from ..spec.projection import Projection
 from ..spec.routing import Routing
 from ..spec.weights import ExpertWeights, allocate
 from .families import FAMILIES, Family
-from .quantization import Scheme, Schemes, precision_of
+from .schemes import Scheme, Schemes, precision_of
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -45,12 +45,12 @@ class ModelDescription:
 
     @property
     def format(self) -> str:
-        """`dense`, or a format of `ExpertWeights.quantize`: that of the first quantised routed experts."""
+        """Of the first quantised routed experts: `dense`, a name of `quantize`, or one like int4-g64."""
         return self._schemes[0].format if self._schemes else "dense"
 
     @property
     def activation_precision(self) -> str | None:
-        """16bit for fp8 weights that were not calibrated for fp8 activations, else the format's default."""
+        """What the quantiser meant for the activations, or None for the format's default."""
         return precision_of(self._stored()[0])
 
     def empty_weights(
@@ -64,9 +64,17 @@ class ModelDescription:
             return w13, allocate(self._projection(down, experts, self.hidden, width, gated=False))
 
     def _projection(self, scheme: Scheme | None, experts: int, n: int, k: int, *, gated: bool) -> Projection:
-        format = VARIANTS[scheme.format] if scheme else dense.FORMAT
-        granularity, block = format.variants[scheme.format] if scheme else Scaling()
-        if scheme and (block := scheme.block or block) and gated:  # gate and up have grids of their own
+        format = scheme.traits if scheme else dense.FORMAT
+        granularity, block = (scheme.granularity, scheme.block) if scheme else (None, None)
+        groups: dict[str, Any] = {}
+        if scheme and format.has_free_groups:
+            granularity, block, dtype = None, None, scheme.scale_dtype or self.dtype
+            groups = {"group_size": scheme.group(k), "scale_dtype": dtype, "zero_points": scheme.zero_points}
+        elif scheme and scheme.storage:
+            granularity, block = (
+                ("block", (1, group)) if (group := scheme.group(k)) < k else ("channel", None)
+            )
+        elif block and gated:  # gate and up have grids of their own
             block = math.gcd(block[0], n // 2), block[1]
         return Projection(
             *(format.name, CHECKPOINT, experts, n, k),
@@ -76,4 +84,5 @@ class ModelDescription:
             bias_dtype=self.dtype if self._family.biased else None,
             static_input=bool(scheme and scheme.static_input and "input_scale" in format.options),
             interleaved=self._family.interleaved and gated,
+            **groups,
         )

@@ -15,7 +15,7 @@ from ..spec.projection import Projection
 from ..spec.routing import Routing
 from ..spec.weights import ExpertWeights
 from .description import ModelDescription
-from .quantization import Scheme, Schemes
+from .schemes import Scheme, Schemes
 
 Pair = tuple[ExpertWeights, ExpertWeights]
 _PLAIN_FAMILY = "mixtral"  # no biases, no interleaving, no shared expert
@@ -43,8 +43,21 @@ def in_format(model: ModelDescription, format: str) -> ModelDescription:
         return stored_as(dataclasses.replace(model, dtype=DTYPES[format]), (None, None))
     if format == model.format:
         return model
-    scheme = Scheme(format, VARIANTS[format].variants[format].block)
+    scheme = Scheme(format, VARIANTS[format].variants[format].block, scale_dtype=torch.bfloat16)
     return stored_as(model, (scheme, scheme))
+
+
+def with_precision(model: ModelDescription, precision: str) -> ModelDescription:
+    """As if its quantiser had declared this one for the activations."""
+
+    def changed(scheme: Scheme | None) -> Scheme | None:
+        return scheme and dataclasses.replace(scheme, weight_only=False, precision=precision)
+
+    routed, shared = (
+        tuple((changed(up), changed(down)) for up, down in model._stored(shared=each))
+        for each in (False, True)
+    )
+    return dataclasses.replace(model, _routed=routed, _shared=shared)
 
 
 def stored_as(model: ModelDescription, schemes: Schemes) -> ModelDescription:
@@ -101,6 +114,14 @@ def _as_adapters_pose(problem: LayerProblem, model: ModelDescription) -> Iterato
         yield dataclasses.replace(order, precision=precision, routing=routing)
 
 
+def _with_any_scales(problem: LayerProblem) -> Iterator[LayerProblem]:
+    """No configuration gives the dtype of int4's scales, and frameworks cast them to that of the tokens."""
+    yield problem
+    for dtype in DTYPES.values():
+        w13, w2 = (w.replace(scale_dtype=w.scale_dtype and dtype) for w in (problem.w13, problem.w2))
+        yield dataclasses.replace(problem, w13=w13, w2=w2)
+
+
 def layer_problems(
     model: ModelDescription, *, tp: int = 1, ep: int = 1, batch_invariant: bool = False
 ) -> list[LayerProblem]:
@@ -114,7 +135,7 @@ def layer_problems(
             variant = stored_as(model, schemes)
             weights = variant.empty_weights(shared=True)
             problems.append(_problem(variant, weights, routing, 1, batch_invariant))
-    return list(dict.fromkeys(problems))
+    return list(dict.fromkeys(itertools.chain.from_iterable(map(_with_any_scales, problems))))
 
 
 def matmul_problems(groups: int, k: int, n: int, format: str, dtype: torch.dtype) -> list[MatmulProblem]:

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 
 from ..common.checks import FLOATS, check_tensor
-from ..formats import VARIANTS, traits
+from ..formats import traits
 from ..formats.scales import E8M0
 from ..spec.weights import ExpertWeights
 from .files import CheckpointError
-from .quantization import Scheme
+from .integers import Integers
+from .schemes import Scheme
 from .shards import ModelTensors
 from .tensors import Entry
 
@@ -22,6 +23,7 @@ _ROLES = {
     "weight": "data",
     "packed": "data",
     "blocks": "data",
+    "qweight": "data",
     "scale": "scale",
     "scale_inv": "scale",  # multiplies, despite its name
     "scales": "scale",
@@ -31,6 +33,11 @@ _ROLES = {
     "activation_scale": "input_scale",
     "input_global_scale": "fp4_input_scale",
     "bias": "bias",
+    "zero_point": "zero_point",
+    "qzeros": "zero_point",
+    "g_idx": "g_idx",
+    "shape": "shape",
+    "input_zero_point": "input_zero_point",
 }
 # The roles that a format may have beside those it needs. FP4 input scales serve FP4 activations alone.
 _OPTIONAL = {"fp8": {"input_scale"}, "nvfp4": {"input_scale", "fp4_input_scale"}}
@@ -49,9 +56,20 @@ class Matrix:
     interleaved: bool = False
 
     @property
-    def format(self) -> str:
+    def is_quantized(self) -> bool:
+        return self.entries["data"].dtype not in FLOATS
+
+    @property
+    def _holds_integers(self) -> bool:
+        """Some quantisers call FP4's bytes int8 too, but their scales are bytes."""
+        dtype, scale = self.entries["data"].dtype, self.entries.get("scale")
+        return dtype == torch.int32 or (dtype == torch.int8 and (scale is None or scale.dtype.itemsize > 1))
+
+    @property
+    def _format(self) -> str:
+        """Of floats. mxfp8 counts as fp8, which may have such scales too."""
         data, scale = self.entries["data"], self.entries.get("scale")
-        if data.dtype in FLOATS:
+        if not self.is_quantized:
             return "dense"
         if data.dtype == torch.float8_e4m3fn:
             return "fp8"
@@ -61,7 +79,28 @@ class Matrix:
 
     def scheme(self, declared: Iterable[Scheme]) -> Scheme | None:
         """The first declared scheme that the tensors follow, or None if they are not quantised."""
-        data, format = self.entries["data"], self.format
+        return self._integer_scheme(declared) if self._holds_integers else self._float_scheme(declared)
+
+    def _integers(self, expert: int, scheme: Scheme) -> Integers:
+        entries = {role: self._entry(role, expert) for role in self.entries}
+        return Integers(entries, self.n, self.k, scheme)
+
+    def _integer_scheme(self, declared: Iterable[Scheme]) -> Scheme:
+        data, faults = self.entries["data"], []
+        if self.transposed:
+            raise data.error("integer weights in this model_type's transposed stacks are not supported")
+        for scheme in (scheme for scheme in declared if scheme.storage):
+            if (fault := self._integers(0, scheme).fault()) is None:
+                return scheme
+            faults.append(fault)
+        raise (
+            faults[0]
+            if faults
+            else data.error("holds integers, which the model's configuration does not declare")
+        )
+
+    def _float_scheme(self, declared: Iterable[Scheme]) -> Scheme | None:
+        data, format = self.entries["data"], self._format
         roles = {role.replace("divisor", "scale") for role in self.entries} - {"data", "bias"}
         needed = set(traits(format).tensors[1:])
         if missing := needed - roles:
@@ -71,7 +110,8 @@ class Matrix:
                 raise entry.error(f"does not belong with {format} weights")
         if not needed:
             return None
-        candidates = [scheme for scheme in declared if VARIANTS[scheme.format].name == format]
+        names = (format, "mxfp8") if format == "fp8" else (format,)
+        candidates = [scheme for scheme in declared if scheme.traits.name in names]
         if not candidates:
             raise data.error(f"holds {format} values, which the model's configuration does not declare")
         for scheme in candidates:
@@ -84,8 +124,13 @@ class Matrix:
         )
 
     def _fits(self, scheme: Scheme) -> bool:
-        shape = self._entry("scale", 0).shape
-        sizes = [size for size in (shape[::-1] if self.transposed else shape) if size != 1]
+        scale = self._entry("scale", 0)
+        sizes = [size for size in (scale.shape[::-1] if self.transposed else scale.shape) if size != 1]
+        if scheme.traits.group_scale:
+            groups, rest = divmod(self.k, scheme.traits.group)
+            return (
+                scale.dtype in E8M0 and not rest and sizes == [size for size in (self.n, groups) if size != 1]
+            )
         if scheme.block is not None:
             grid = math.ceil(self.n / scheme.block[0]), math.ceil(self.k / scheme.block[1])
             return sizes == [size for size in grid if size != 1]
@@ -93,7 +138,7 @@ class Matrix:
 
     def _entry(self, role: str, expert: int) -> Entry:
         entry = self.entries[role]
-        if self.stacked is None or entry.shape in ((), (1,)):  # one scalar may serve all experts
+        if self.stacked is None or entry.shape in ((), (1,)) or role == "shape":  # these serve all experts
             return entry
         if entry.shape[0] != self.stacked:
             raise entry.error(
@@ -108,15 +153,32 @@ class Matrix:
 
     @property
     def _stored_shape(self) -> tuple[int, ...]:
-        k = self.k // traits(self.format).packing
+        k = self.k // traits(self._format).packing
         return (self.n, k // 16, 16) if self._blocked else (k, self.n) if self.transposed else (self.n, k)
 
     @property
     def has_its_shape(self) -> bool:
-        return self._entry("data", 0).shape == self._stored_shape
+        """Integers have one order alone, and their scheme checks it."""
+        return self._holds_integers or self._entry("data", 0).shape == self._stored_shape
 
     def read(self, expert: int, scheme: Scheme | None, dtype: torch.dtype) -> ExpertWeights:
         """Weights `[1, N, K]` on the CPU. `dtype` is that of dense values and biases."""
+        stored = self._entry("data", expert)
+        if scheme and scheme.storage:
+            parts = self._integers(expert, scheme).read()
+            parts |= {"bias": self._entry("bias", expert).read()} if "bias" in self.entries else {}
+        else:
+            parts = self._floats(expert)
+        try:
+            weights = self._weights({role: part[None] for role, part in parts.items()}, scheme, dtype)
+        except ValueError as error:
+            raise stored.error(error) from None
+        scale = weights.scale if traits(weights.format).has_free_groups else weights._float_scale
+        if scale is not None and not scale.isfinite().all():
+            stored.warn("its scale is not finite, so neither are its expert's results")
+        return weights
+
+    def _floats(self, expert: int) -> dict[str, torch.Tensor]:
         stored, wanted = self._entry("data", expert), self._stored_shape
         transposed = self.transposed and not self._blocked
         if stored.shape != wanted:
@@ -124,14 +186,8 @@ class Matrix:
                 f"expected {list(wanted)} for an expert, from config.json, got {list(stored.shape)}"
             )
         parts = {role: self._entry(role, expert).read() for role in self.entries}
-        parts = {role: (t.T if transposed and t.dim() == 2 else t)[None] for role, t in parts.items()}
-        try:
-            weights = self._weights(parts | {"data": parts["data"].flatten(2)}, scheme, dtype)
-        except ValueError as error:
-            raise stored.error(error) from None
-        if weights._float_scale is not None and not weights._float_scale.isfinite().all():
-            stored.warn("its scale is not finite, so neither are its expert's results")
-        return weights
+        parts = {role: t.T if transposed and t.dim() == 2 else t for role, t in parts.items()}
+        return parts | {"data": parts["data"].flatten(1)}
 
     def _weights(
         self, parts: dict[str, torch.Tensor], scheme: Scheme | None, dtype: torch.dtype
@@ -141,7 +197,10 @@ class Matrix:
         data, bias = parts["data"], parts["bias"].to(dtype) if "bias" in parts else None
         if scheme is None:
             return ExpertWeights.dense(data.to(dtype), bias, interleaved=self.interleaved)
-        format, scale, others = VARIANTS[scheme.format], parts["scale"], dict[str, Any]()
+        format, scale, others = scheme.traits, parts["scale"], dict[str, Any]()
+        if scheme.storage:
+            others.update(scale=scale, zero_point=parts.get("zero_point"))
+            return ExpertWeights._checked(format.name, data, bias, self.interleaved, **others)
         if format.float_scale == "scale":
             rows = () if scheme.block is None else (math.ceil(self.n / scheme.block[0]),)
             scale = scale.reshape(1, *rows, -1)

@@ -2,12 +2,13 @@
 
 import dataclasses
 import functools
+import itertools
 from typing import Any
 
 import torch
 
 from ..common.checks import FLOATS, check_choice
-from ..formats import traits
+from ..formats import dense
 from ..layer import FusedMoE
 from ..spec.partition import WHOLE, Part, cut_w2, cut_w13
 from ..spec.routing import Routing
@@ -16,8 +17,8 @@ from .block import Block, Expert
 from .files import CheckpointError, ModelFiles, PathLike
 from .gates import AlwaysOn, Router
 from .matrices import Matrix
-from .quantization import Scheme, Unsupported, Verdict, precision_of
 from .reading import read_description
+from .schemes import Scheme, Unsupported, Verdict, precision_of
 from .shards import ModelTensors
 from .stacks import stack
 from .targets import modules
@@ -49,16 +50,22 @@ class Checkpoint:
             )
         return Block(self._tensors, self.model, layer)
 
-    def _scheme(self, matrix: Matrix, targeted: Verdict) -> Scheme | None:
-        """The one that targets this matrix. If its tensors disagree, another that the model declares."""
-        data = matrix.entries["data"]
-        if isinstance(targeted, Unsupported) and data.dtype not in FLOATS:
+    def _scheme(self, matrices: list[Matrix], targeted: Verdict) -> Scheme | None:
+        """The one that targets a projection. If its tensors disagree, another that the model declares."""
+        if not (quantized := [matrix for matrix in matrices if matrix.is_quantized]):
+            return None
+        data, declared = quantized[0].entries["data"], self._declared
+        if isinstance(targeted, Unsupported):
             raise data.error(targeted.reason)
         # Of schemes that were meant for other modules, the one that rounds least is the safest.
-        others = sorted(self._declared.schemes, key=lambda scheme: not scheme.weight_only)
-        scheme = matrix.scheme([targeted, *others] if isinstance(targeted, Scheme) else others)
-        if scheme is not None and scheme != targeted:
-            said = f"is {targeted.format}" if isinstance(targeted, Scheme) else "is not quantised"
+        others = sorted(declared.schemes, key=lambda scheme: (not scheme.weight_only, bool(scheme.precision)))
+        scheme = quantized[0].scheme([targeted, *others] if targeted else others)
+        if plain := [matrix for matrix in matrices if not matrix.is_quantized]:
+            plain[0].scheme(others)  # which refuses floats with scales
+            plain[0].entries["data"].warn("is not quantised, so the experts beside it are expanded to match")
+            return None
+        if scheme and scheme != targeted and not (targeted and scheme in declared.alternatives):
+            said = f"is {targeted.format}" if targeted else "is not quantised"
             data.warn(f"is read as the {scheme.format} that it holds; the configuration says it {said}")
         return scheme
 
@@ -72,23 +79,29 @@ class Checkpoint:
         routed: bool,
     ) -> tuple[Pair, str | None]:
         """And the precision of activations that they ask for."""
-        (first, *_), down = next(iter(found.values()))
-        verdicts = map(self._declared.of, modules(self._family, layer, routed=routed))
-        up_scheme, down_scheme = map(self._scheme, (first, down), verdicts)
-        channels, declared = part.channels(down.k, down.format), self._declared.schemes
+        ups, downs = {e: found[e][0] for e in found}, {e: [found[e][1]] for e in found}
+        verdicts = [self._declared.of(module) for module in modules(self._family, layer, routed=routed)]
+        matrices = [list(itertools.chain(*each.values())) for each in (ups, downs)]
+        up, down = map(self._scheme, matrices, verdicts)
+        up_format, down_format = ((scheme.traits if scheme else dense.FORMAT).name for scheme in (up, down))
+        channels, declared = part.channels(matrices[1][0].k, down_format), self._declared.schemes
 
-        def read(matrix: Matrix, expert: int, scheme: Scheme | None) -> ExpertWeights:
-            return matrix.read(expert, matrix.scheme([scheme, *declared] if scheme else declared), dtype)
+        def read(matrix: Matrix, expert: int, scheme: Scheme | None, targeted: Verdict) -> ExpertWeights:
+            own = matrix.scheme([each for each in (scheme, targeted, *declared) if isinstance(each, Scheme)])
+            weights = matrix.read(expert, own, dtype)
+            if scheme or not own:
+                return weights
+            return ExpertWeights.dense(weights.dequantize().to(dtype), weights.bias)
 
         def read_up(matrix: Matrix, expert: int) -> ExpertWeights:
-            return cut_w13(read(matrix, expert, up_scheme), channels, gated=matrix.halves == 2)
+            return cut_w13(read(matrix, expert, up, verdicts[0]), channels, gated=matrix.halves == 2)
 
         def read_down(matrix: Matrix, expert: int) -> ExpertWeights:
-            return cut_w2(read(matrix, expert, down_scheme), channels)
+            return cut_w2(read(matrix, expert, down, verdicts[1]), channels)
 
-        w13 = stack({e: found[e][0] for e in found}, read_up, device, "gate and up")
-        w2 = stack({e: [found[e][1]] for e in found}, read_down, device, "down")
-        return (w13, w2), precision_of((up_scheme, down_scheme))
+        w13 = stack(ups, read_up, up_format, device, "gate and up")
+        w2 = stack(downs, read_down, down_format, device, "down")
+        return (w13, w2), precision_of((up, down))
 
     def _router(
         self, block: Block, name: str, experts: int, device: Device, dtype: torch.dtype, float32: bool
@@ -118,7 +131,7 @@ class Checkpoint:
         block, experts = self._block(number), part.experts(model.experts)
         found, shared = block.routed(experts), block.shared()
         down = found[experts[0]][1]
-        floats = dtype or (model.dtype if traits(down.format).is_quantized else down.entries["data"].dtype)
+        floats = dtype or (model.dtype if down.is_quantized else down.entries["data"].dtype)
         router = self._router(block, block.router, model.experts, device, floats, family.float32_router)
         if family.score_bias is not None:
             bias = block.unquantized(block.prefix + family.score_bias, (model.experts,))

@@ -2,105 +2,79 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
-from ..formats import VARIANTS, fp8, mxfp4, nvfp4
-from . import targets
+import torch
+
+from ..formats import fp8, mxfp8
+from . import compressed, gptq, targets
 from .config import Config
 from .files import ModelFiles
 from .keys import check_unread
-from .targets import Module, Target
-
-
-@dataclass(frozen=True)
-class Scheme:
-    format: str  # as `ExpertWeights.quantize` names it
-    block: tuple[int, int] | None = None  # of fp8-block
-    static_input: bool = False
-    weight_only: bool = False  # fp8 weights that were not meant for fp8 activations
-
-    @property
-    def granularity(self) -> str | None:
-        return VARIANTS[self.format].variants[self.format].granularity
-
-
-@dataclass(frozen=True)
-class Unsupported:
-    """Refused only where it reaches experts: attention or a draft head may be in any format."""
-
-    reason: str
-
-
-Verdict = Scheme | Unsupported | None  # None: not quantised
-Schemes = tuple[Scheme | None, Scheme | None]  # of a layer's w13 and w2
-
-
-def precision_of(schemes: Schemes) -> str | None:
-    return "16bit" if any(scheme and scheme.weight_only for scheme in schemes) else None
-
-
-@dataclass(frozen=True)
-class Declaration:
-    """A module's own entry counts first, then the first rule that matches it."""
-
-    rules: list[tuple[Target, Verdict]] = field(default_factory=list)
-    by_name: dict[str, Verdict] = field(default_factory=dict)
-    ignored: Target | None = None
-
-    def of(self, module: Module) -> Verdict:
-        if self.ignored and self.ignored(module):
-            return None
-        for name in module.names:
-            if name in self.by_name:
-                return self.by_name[name]
-        return next((verdict for matches, verdict in self.rules if matches(module)), None)
-
-    @property
-    def schemes(self) -> list[Scheme]:
-        verdicts = dict.fromkeys([*self.by_name.values(), *(verdict for _, verdict in self.rules)])
-        return [verdict for verdict in verdicts if isinstance(verdict, Scheme)]
-
+from .schemes import MXFP8, Declaration, Scheme, Unsupported, Verdict, block_of, excluded, integer_scheme
+from .targets import Target
 
 _MODELOPT = {
     "FP8": Scheme("fp8-tensor", static_input=True),
     "FP8_PER_CHANNEL_PER_TOKEN": Scheme("fp8-channel"),
     "FP8_PB_WO": Scheme("fp8-block", fp8.BLOCK, weight_only=True),
+    "MXFP8": MXFP8,
     "NVFP4": Scheme("nvfp4"),
     "W4A16_NVFP4": Scheme("nvfp4"),
 }
-_EXPERT_DTYPE_KEYS = ("expert_dtype", "store_dtype", "routed_experts_quant_method")
-_EXPERT_DTYPES = {"fp4": Scheme("mxfp4"), "mxfp4": Scheme("mxfp4"), "bf16": None, "bfloat16": None}
-_EXPERTS_CLASS = re.compile(r"[A-Z]\w*(Experts|MoE)")
+_MX_BLOCK = 1, mxfp8.GROUP
+# Of routed experts in a model whose other weights and whose activations are fp8. The first key counts.
+_EXPERT_DTYPE_KEYS = ("moe_quant_algo", "expert_dtype", "store_dtype", "routed_experts_quant_method")
+_EXPERT_DTYPES = {
+    **dict.fromkeys(("fp4", "mxfp4"), Scheme("mxfp4", precision="fp8")),
+    **dict.fromkeys(("bf16", "bfloat16")),
+    "nvfp4": Scheme("nvfp4"),
+    "mxfp8": MXFP8,
+}
+_SIDE_FILES = ("quantize_config.json", "quant_config.json")  # of GPTQ and AWQ
 
 
-def _block(config: Config, key: str) -> tuple[int, int]:
-    block = config.get(key, list)
-    if len(block) != 2 or not all(type(size) is int and 0 < size < 1 << 31 for size in block):
-        raise config.error(f"{key}: expected two positive integers, got {block!r:.80}")
-    return block[0], block[1]
-
-
-def _excluded(config: Config) -> Target:
-    keys = "modules_to_not_convert", "ignored_layers", "exclude_modules", "ignore"
-    return targets.wildcards([pattern for key in keys for pattern in config.names(key)])
+def _beside_experts(config: Config, model: Config, *schemes: Scheme) -> Declaration:
+    """All but the routed experts are in the first scheme, unless their tensors show another."""
+    rules: list[tuple[Target, Verdict]] = []
+    config.asked.add("moe_quant_format")  # the tensors' names say the same
+    for key in _EXPERT_DTYPE_KEYS:
+        for source in (model, config):
+            if not re.match("fp8|float8|e4m3", name := source.get(key, str, "fp8").lower()):
+                other = Unsupported(
+                    f"{key} {name} is not supported; these are: fp8, {', '.join(_EXPERT_DTYPES)}"
+                )
+                rules.append((targets.routed, _EXPERT_DTYPES.get(name, other)))
+    rules.append((targets.anything, schemes[0]))
+    return Declaration(rules, ignored=excluded(config), alternatives=schemes[1:])
 
 
 def _fp8(config: Config, model: Config) -> Declaration:
     if (scaling := config.get("activation_scheme", str, "dynamic").lower()) not in ("static", "dynamic"):
         config.warn(f"activation_scheme {scaling!r:.80} is unknown, so is taken as dynamic")
-    block = _block(config, "weight_block_size") if "weight_block_size" in config else None
-    scheme = Scheme("fp8-block" if block else "fp8-tensor", block, scaling == "static")
-    rules: list[tuple[Target, Verdict]] = []
-    for source in (model, config):
-        for key in _EXPERT_DTYPE_KEYS:
-            if not re.match("fp8|float8|e4m3", name := source.get(key, str, "fp8").lower()):
-                other = Unsupported(f"{key} {name} is not supported; fp8, fp4 and mxfp4 are")
-                rules.append((targets.routed, _EXPERT_DTYPES.get(name, other)))
-    return Declaration([*rules, (targets.anything, scheme)], ignored=_excluded(config))
+    block = block_of(config, "weight_block_size") if "weight_block_size" in config else None
+    schemes = [Scheme("fp8-block" if block else "fp8-tensor", block, scaling == "static")]
+    if block == _MX_BLOCK and scaling != "static" and config.get("scale_fmt", str, "ue8m0") == "ue8m0":
+        schemes.insert(0, MXFP8)
+    return _beside_experts(config, model, *schemes)
+
+
+def _mxfp8(config: Config, model: Config) -> Declaration:
+    return _beside_experts(config, model, MXFP8, Scheme("fp8-block", _MX_BLOCK))
 
 
 def _mxfp4(config: Config, model: Config) -> Declaration:
-    return Declaration([(targets.anything, Scheme("mxfp4"))], ignored=_excluded(config))
+    return Declaration([(targets.anything, Scheme("mxfp4"))], ignored=excluded(config))
+
+
+def _w4afp8(config: Config, model: Config) -> Declaration:
+    group = config.get("group_size", int, 128)
+    routed = integer_scheme("w4afp8", 4, group, precision="fp8", scale_dtype=torch.float32)
+    block = block_of(config, "weight_block_size") if "weight_block_size" in config else fp8.BLOCK
+    rules: list[tuple[Target, Verdict]] = [
+        (targets.routed, routed),
+        (targets.anything, Scheme("fp8-block", block)),
+    ]
+    return Declaration(rules, ignored=excluded(config))
 
 
 def _modelopt_entry(entry: Config) -> Verdict:
@@ -108,14 +82,15 @@ def _modelopt_entry(entry: Config) -> Verdict:
         return Unsupported("ModelOpt's weight_scale_encoding is not supported")
     if (algorithm := entry.get("quant_algo", str).upper()) not in _MODELOPT:
         return Unsupported(f"quant_algo {algorithm} is not supported; these are: {', '.join(_MODELOPT)}")
-    if algorithm.endswith("NVFP4") and (size := entry.get("group_size", int, nvfp4.GROUP)) != nvfp4.GROUP:
+    group = _MODELOPT[algorithm].traits.group
+    if group > 1 and (size := entry.get("group_size", int, group)) != group:
         return Unsupported(f"{algorithm} with group_size {size} is not supported")
     return _MODELOPT[algorithm]
 
 
 def _modelopt(config: Config, model: Config) -> Declaration:
     if config.get("quant_algo", str).upper() != "MIXED_PRECISION" or "weight_scale_encoding" in config:
-        return Declaration([(targets.anything, _modelopt_entry(config))], ignored=_excluded(config))
+        return Declaration([(targets.anything, _modelopt_entry(config))], ignored=excluded(config))
     layers = config.section("quantized_layers")
     by_name = {name: _modelopt_entry(layers.section(name)) for name in layers.values}
     rules = [(targets.wildcards([name]), verdict) for name, verdict in by_name.items() if "*" in name]
@@ -125,64 +100,49 @@ def _modelopt(config: Config, model: Config) -> Declaration:
     if routed := [verdict for name, verdict in by_name.items() if name.endswith(".experts")]:
         # The list may omit a shared expert that was quantised with them. Its tensors decide when it loads.
         rules.append((lambda module: not module.routed, routed[0] if isinstance(routed[0], Scheme) else None))
-    return Declaration(rules, by_name, _excluded(config))
-
-
-def _compressed_group(group: Config, format: str) -> Verdict:
-    weights, inputs = group.section("weights"), group.section("input_activations")
-    if not weights.values:
-        return None
-    kind, bits = weights.get("type", str, "int").lower(), weights.get("num_bits", int, 8)
-    size = weights.get("group_size", int, 0)
-    strategy = weights.get("strategy", str, {0: "tensor", -1: "channel"}.get(size, "group")).lower()
-    if kind == "float" and weights.get("symmetric", bool, True) and "sub_block_structure" not in weights:
-        if bits == 4 and size in (nvfp4.GROUP, mxfp4.GROUP):
-            return Scheme("nvfp4" if size == nvfp4.GROUP else "mxfp4")
-        if bits == 8 and strategy in ("tensor", "channel", "block"):
-            block = _block(weights, "block_structure") if strategy == "block" else None
-            rounds = bool(inputs.values) and inputs.get("num_bits", int, 8) <= 8
-            return Scheme(f"fp8-{strategy}", block, rounds and not inputs.values.get("dynamic"), not rounds)
-    return Unsupported(
-        f"compressed-tensors format {group.get('format', str, format)} is not supported "
-        f"({kind}{bits} by {strategy}); symmetric fp8, nvfp4 and mxfp4 are"
-    )
-
-
-def _compressed_tensors(config: Config, model: Config) -> Declaration:
-    """In the library's order: names, then expressions alphabetically, then classes."""
-    if config.section("transform_config").values:
-        raise config.error("compressed-tensors' transform_config (rotated weights) is not supported")
-    groups, by_name = config.section("config_groups"), dict[str, Verdict]()
-    for group in map(groups.section, groups.values):
-        verdict = _compressed_group(group, config.get("format", str, "unnamed"))
-        by_name |= dict.fromkeys(group.names("targets") or ["Linear"], verdict)
-    regexes = sorted(name for name in by_name if name.startswith("re:"))
-    rules = [(targets.name_or_regex(config, [name]), by_name[name]) for name in regexes]
-    rules += [(targets.routed, by_name[name]) for name in by_name if _EXPERTS_CLASS.fullmatch(name)]
-    rules += [(targets.anything, by_name["Linear"])] if "Linear" in by_name else []
-    return Declaration(rules, by_name, targets.name_or_regex(config, config.names("ignore")))
+    return Declaration(rules, by_name, excluded(config))
 
 
 _METHODS: dict[str, Callable[[Config, Config], Declaration]] = {
-    "compressed-tensors": _compressed_tensors,
+    "awq": gptq.awq,
+    "compressed-tensors": compressed.compressed_tensors,
     "fp8": _fp8,
+    "gptq": gptq.gptq,
     "modelopt": _modelopt,
     "mxfp4": _mxfp4,
+    "mxfp8": _mxfp8,
+    "w4afp8": _w4afp8,
 }
+
+
+def _side_file(files: ModelFiles) -> Config | None:
+    """Other tools write files of these names too."""
+    configs = (Config.read(path) for name in _SIDE_FILES if (path := files.find(name)))
+    return next((config for config in configs if "bits" in config or "w_bit" in config), None)
+
+
+def _source(files: ModelFiles, model: Config) -> tuple[Config, str] | None:
+    """The part of the configuration that holds the declaration, and its method."""
+    declared = model.section("quantization_config")
+    if not declared.values and (path := files.find("hf_quant_config.json")):
+        declared = Config.read(path)
+    elif not declared.values:
+        if (beside := _side_file(files)) is None:
+            return None
+        return beside, beside.get("quant_method", str, "awq" if "zero_point" in beside else "gptq").lower()
+    if "quantization" in declared:  # ModelOpt's own file, or a copy of it
+        return declared.section("quantization"), "modelopt"
+    method = declared.get("quant_method", str, "modelopt" if "quant_algo" in declared else "unnamed").lower()
+    if method in ("gptq", "awq") and (beside := _side_file(files)):
+        declared = gptq.merged(declared, beside)
+    return declared, "modelopt" if method.startswith("modelopt") else method
 
 
 def read_declaration(files: ModelFiles, model: Config) -> tuple[Declaration, Config]:
     """And the part of the configuration that holds it."""
-    declared = model.section("quantization_config")
-    if not declared.values:
-        if (path := files.find("hf_quant_config.json")) is None:
-            return Declaration(), declared
-        declared = Config.read(path)
-    if "quantization" in declared:  # ModelOpt's own file, or a copy of it
-        declared, method = declared.section("quantization"), "modelopt"
-    else:
-        method = declared.get("quant_method", str, "modelopt" if "quant_algo" in declared else "unnamed")
-    method = "modelopt" if method.startswith("modelopt") else method
+    if (source := _source(files, model)) is None:
+        return Declaration(), model
+    declared, method = source
     if method not in _METHODS:
         raise declared.error(f"quant_method {method} is not supported; these are: {', '.join(_METHODS)}")
     declaration = _METHODS[method](declared, model)

@@ -14,7 +14,8 @@ from .description import ModelDescription
 from .families import FAMILIES, Family
 from .files import ModelFiles, PathLike
 from .keys import check_unread
-from .quantization import Declaration, Schemes, Unsupported, read_declaration
+from .quantization import read_declaration
+from .schemes import Declaration, Schemes, Unsupported
 from .targets import modules
 
 _MAX_LAYERS = 4096

@@ -24,7 +24,7 @@ def _layout(weights: ExpertWeights) -> object:
 def _input_scale_fault(matrices: list[Matrix]) -> tuple[Entry, str] | None:
     """The largest static scale serves all experts, so one of zero does no harm."""
     entries = {matrix.entries.get("input_scale"): matrix.entries["data"] for matrix in matrices}
-    if not any(entries) or "input_scale" not in traits(matrices[0].format).options:
+    if not any(entries):
         return None
     positive = False
     for entry, data in entries.items():
@@ -51,10 +51,16 @@ def _with_sound_input_scales(found: Matrices) -> Matrices:
 
 
 def stack(
-    found: Matrices, read: Callable[[Matrix, int], ExpertWeights], device: torch.device | str, label: str
+    found: Matrices,
+    read: Callable[[Matrix, int], ExpertWeights],
+    format: str,
+    device: torch.device | str,
+    label: str,
 ) -> ExpertWeights:
     """See `deferred`."""
-    found, experts, layouts = _with_sound_input_scales(found), list(found), []
+    if "input_scale" in traits(format).options:
+        found = _with_sound_input_scales(found)
+    experts, layouts = list(found), []
 
     def read_alike(matrix: Matrix, expert: int) -> ExpertWeights:
         one = read(matrix, expert)
@@ -72,4 +78,4 @@ def stack(
             whole.input_scale.fill_(whole.input_scale.max())
         return pair_up(whole) if len(matrices) > len(run) else whole
 
-    return deferred(read_run, len(experts), found[experts[0]][0].format)
+    return deferred(read_run, len(experts), format)

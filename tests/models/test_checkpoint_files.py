@@ -79,7 +79,8 @@ def test_a_nested_text_config(single, originals):
         ({"n_group": 3}, "groups: expected a divisor of the 8 experts"),
         ({"scoring_func": "softmax"}, "scoring_func: expected sigmoid"),
         ({"hidden_act": "mish"}, "hidden_act 'mish' is not supported"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quant_method awq is not supported"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quant_method hqq is not supported"),
+        ({"quantization_config": {"quant_method": "awq"}}, "bits is missing"),
         (
             {"quantization_config": {"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}},
             "quant_algo W4A8_AWQ",
@@ -88,11 +89,11 @@ def test_a_nested_text_config(single, originals):
             {
                 "quantization_config": {
                     "quant_method": "compressed-tensors",
-                    "format": "pack-quantized",
+                    "format": "marlin-24",
                     "config_groups": {"g": {"weights": {"type": "int", "num_bits": 4}}},
                 }
             },
-            "compressed-tensors format pack-quantized is not supported",
+            "compressed-tensors format marlin-24 is not supported",
         ),
     ],
 )

@@ -166,7 +166,7 @@ def test_gpt_oss_in_mxfp4_matches_transformers_decoding(tmp_path):
             tensors[f"{name}_blocks"], tensors[f"{name}_scales"], dtype=torch.float32
         )
     layer, x = FusedMoE.from_pretrained(tmp_path, layer=1), oracle.randn(2, 9, 64)
-    assert layer.w13.format == "mxfp4"
+    assert (layer.w13.format, layer.activation_precision) == ("mxfp4", None)
     assert oracle.error(layer(x), block_output(model.model.layers[1], x)) < 1e-5
     assert [w.spec() for w in checkpoint.describe(tmp_path).empty_weights()] == [
         layer.w13.spec(),
@@ -262,7 +262,7 @@ def test_the_suffixes_of_stacks_may_lack_the_word_weight(tmp_path, pack, declare
             nvfp4,
             NVFP4,
             lambda t: t.update({f"{DOWN}.weight_g_idx": torch.ones(1)}),
-            "weight_g_idx: an unknown",
+            "weight_g_idx: does not belong with nvfp4",
         ),
         (nvfp4, NVFP4, lambda t: t.update({f"{DOWN}.weight": torch.ones(256, 192)}), "not belong with dense"),
         (

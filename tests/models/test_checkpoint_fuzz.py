@@ -11,7 +11,7 @@ import pytest
 import safetensors
 import torch
 from safetensors.torch import save
-from tiny_families import block_output, fp8_blocks, quantize_files, tiny_model
+from tiny_families import block_output, edit_json, fp8_blocks, quantize_files, tiny_model
 
 from moe_kernels import FusedMoE, Routing
 from moe_kernels.checkpoint import CheckpointError, describe
@@ -149,6 +149,43 @@ def test_no_quantization_config_gives_other_values(declared, tmp_path):
         except CheckpointError:
             continue
         torch.testing.assert_close(layer.w2.dequantize()[1], wanted, rtol=1e-6, atol=0)
+
+
+def test_no_gptq_config_gives_other_values(tmp_path):
+    """Of symmetric weights: nothing but the configuration tells an asymmetric model's version."""
+
+    def pack(matrix):
+        (n, k), generator = matrix.shape, torch.Generator().manual_seed(0)
+        codes, scales = (
+            torch.randint(16, (k, n), generator=generator),
+            torch.rand(k // 32, n, generator=generator),
+        )
+        qweight = (codes.unflatten(0, (-1, 8)) << torch.arange(0, 32, 4)[:, None]).sum(1).int()
+        tensors = {
+            "qweight": qweight,
+            "qzeros": torch.full((k // 32, n // 8), 0x77777777).int(),
+            "scales": scales,
+        }
+        tensors["g_idx"] = torch.arange(k).int() // 32  # or a group of 36 would fit these shapes too
+        return tensors, ((codes - 8) * scales.repeat_interleave(32, 0)).T
+
+    declared = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": True, "desc_act": False}
+    declared |= {
+        "dynamic": {"-:.*attn": {}, "+:.*down": {"bits": 4}},
+        "meta": {"quantizer": ["gptqmodel:1.0"]},
+    }
+    declared |= {"modules_in_block_to_quantize": [["mlp"]], "pack_dtype": "int32", "format": "gptq"}
+    tiny_model("deepseek_v3", n_routed_experts=2, n_group=1, topk_group=1).save_pretrained(tmp_path)
+    wanted = quantize_files(tmp_path, pack, declared)["model.layers.1.mlp.experts.1.up_proj.weight"]
+    rng, loaded = random.Random(4), 0
+    for _ in range(ROUNDS // 3):
+        edit_json(tmp_path / "config.json", quantization_config=with_a_changed_value(declared, rng))
+        try:
+            layer, loaded = FusedMoE.from_pretrained(tmp_path), loaded + 1
+        except CheckpointError:
+            continue
+        assert torch.equal(layer.w13.dequantize()[1, 32:], wanted)
+    assert loaded > ROUNDS // 30
 
 
 # Keys that no tensor's shape can contradict, and the attribute of Transformers' router that holds each.

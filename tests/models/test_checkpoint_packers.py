@@ -2,6 +2,7 @@
 
 import json
 
+import library_files
 import oracle
 import pytest
 import torch
@@ -28,44 +29,17 @@ def edit_group(folder, **changes):
     (folder / "config.json").write_text(json.dumps(config))
 
 
-def calibrate(linear):
-    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
-
-    matrix, arguments = linear.weight.data, linear.quantization_scheme.weights
-    rows, columns = linear.weight_scale.shape if linear.weight_scale.dim() == 2 else (1, 1)
-    groups = matrix.view(rows, len(matrix) // rows, columns, -1)
-    overall = None
-    if hasattr(linear, "weight_global_scale"):
-        overall = linear.weight_global_scale.data = generate_gparam(matrix.min(), matrix.max())
-    scale, _ = calculate_qparams(groups.amin((1, 3)), groups.amax((1, 3)), arguments, global_scale=overall)
-    linear.weight_scale.data.copy_(scale.view_as(linear.weight_scale))
-    for name in ("input_scale", "input_global_scale"):
-        if hasattr(linear, name):
-            getattr(linear, name).data.fill_(0.25)
+def compressed_tensors(preset, **options):
+    pytest.importorskip("compressed_tensors", reason="needs compressed-tensors; see .ci/steps/models.sh")
+    return library_files.CompressedTensors(preset, **options)
 
 
 def save_compressed(model, preset, folder):
     """Returns the values that the library decodes."""
-    pytest.importorskip("compressed_tensors", reason="needs compressed-tensors; see .ci/steps/models.sh")
-    from compressed_tensors.compressors import ModelCompressor
-    from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
-
-    compressors = []
-
-    def pack(matrix):
-        holder = torch.nn.Sequential(torch.nn.Linear(*matrix.shape[::-1], bias=False))
-        holder[0].weight.data = matrix
-        apply_quantization_config(holder, QuantizationConfig(config_groups={preset: ["Linear"]}))
-        calibrate(holder[0])
-        compressors.append(ModelCompressor.from_pretrained_model(holder))
-        compressors[-1].compress_model(holder)
-        packed = {name: tensor.clone() for name, tensor in holder[0].state_dict().items()}
-        compressors[-1].decompress_model(holder)
-        return packed, holder[0].weight.data
-
+    packer = compressed_tensors(preset)
     model.save_pretrained(folder)
-    values = quantize_files(folder, pack, None)
-    compressors[0].update_config(folder)
+    values = quantize_files(folder, packer, None)
+    packer.declare(folder)
     return values
 
 
@@ -86,6 +60,49 @@ def test_compressed_tensors(model, preset, format, tmp_path):
     assert_holds(layer, values, EXPERT, rtol=2**-7 if "fp4" in format else 1e-6)  # it decodes FP4 in bf16
     assert description.format == format
     assert [w.spec() for w in description.empty_weights()] == [layer.w13.spec(), layer.w2.spec()]
+
+
+@pytest.mark.parametrize(
+    ("preset", "options", "format", "precision"),
+    [
+        ("W4A16", {"group_size": 32}, "int4-g32", "16bit"),
+        ("W4A16", {"actorder": "weight"}, "int4-g128", "16bit"),
+        ("W4A16_ASYM", {}, "int4-g128", "16bit"),
+        ("W4A16_ASYM", {"strategy": "channel", "group_size": None}, "int4-channel", "16bit"),
+        ("W4A16_ASYM", {"strategy": "tensor", "group_size": None}, "int4-tensor", "16bit"),
+        ("W4AFP8", {}, "int4-g128", "fp8"),  # a byte for each value
+        ("W4AFP8", {"format": "pack-quantized"}, "int4-g128", "fp8"),
+        ("W4A8", {}, "int4-g128", "16bit"),  # meant for int8 activations, which fp8 would round more than
+        ("W8A16", {}, "int8-g128", "16bit"),
+        ("W8A8", {}, "int8-channel", "int8"),
+        ("W8A8", {"strategy": "tensor"}, "int8-tensor", "int8"),
+        ("MXFP8", {}, "mxfp8", "fp8"),
+        ("MXFP4XFP8", {}, "mxfp4", "fp8"),
+    ],
+)
+def test_granites_experts_by_compressed_tensors(preset, options, format, precision, tmp_path):
+    values = library_files.write_granite(tmp_path, compressed_tensors(preset, **options))
+    layer, description = FusedMoE.from_pretrained(tmp_path), checkpoint.describe(tmp_path)
+    assert_holds(layer, values, library_files.EXPERT)
+    assert (description.format, layer.activation_precision) == (format, precision)
+    assert [w.spec() for w in description.empty_weights()] == [layer.w13.spec(), layer.w2.spec()]
+
+
+@pytest.mark.filterwarnings("ignore:.*was not calibrated")  # mxfp8 needs no calibration
+def test_granites_experts_in_mxfp8_by_modelopt(tmp_path):
+    pytest.importorskip("modelopt", reason="needs nvidia-modelopt; see .ci/steps/models.sh")
+    from modelopt.torch.quantization.qtensor import MXFP8QTensor
+
+    library_files.export_granite_in_mxfp8(tmp_path)
+    tensors, layer = load_file(tmp_path / "model.safetensors"), FusedMoE.from_pretrained(tmp_path)
+    values = {
+        name: MXFP8QTensor(data.shape, torch.float32, data).dequantize(scale=tensors[f"{name}_scale"])
+        for name, data in tensors.items()
+        if ".experts." in name and name.endswith(".weight")
+    }
+    assert (layer.w2.format, layer.activation_precision) == ("mxfp8", "fp8")
+    assert_holds(layer, values, library_files.EXPERT)
+    assert oracle.error(layer.w13.dequantize(), library_files.granite_block(12, 2)[1].double()) < 0.03
 
 
 @pytest.mark.parametrize("precision", [None, "16bit"])
@@ -129,13 +146,14 @@ def test_targets_are_matched_as_by_compressed_tensors(model, targets, ignore, tm
     assert [weights.format for weights in checkpoint.describe(tmp_path).empty_weights()] == wanted
 
 
-def test_convert_packs_again_what_transformers_expanded(model, tmp_path):
-    values = save_compressed(model, "NVFP4A16", tmp_path)
+@pytest.mark.parametrize(("preset", "format"), [("NVFP4A16", "nvfp4"), ("W4A16", "int4"), ("W8A16", "int8")])
+def test_convert_packs_again_what_transformers_expanded(model, preset, format, tmp_path):
+    values = save_compressed(model, preset, tmp_path)
     edit_group(tmp_path, targets=["re:.*experts.*_proj$"])
     loaded = AutoModelForCausalLM.from_pretrained(tmp_path)
     assert convert(loaded) == 1
     layer = loaded.model.layers[0].mlp.experts.layer
-    assert layer.w2.format == "nvfp4"
+    assert layer.w2.format == format
     assert_holds(layer, values, EXPERT, rtol=2**-7)
 
 

@@ -14,7 +14,10 @@ NVFP4 = {"weights": {"type": "float", "num_bits": 4, "group_size": 16}}
 INT4 = {"weights": {"type": "int", "num_bits": 4, "group_size": 32}}
 W8A16 = {"weights": {"type": "float", "num_bits": 8, "strategy": "channel"}}
 W8A8 = W8A16 | {"input_activations": {"type": "float", "num_bits": 8, "dynamic": True}}
-MXFP8 = {"weights": {"type": "float", "num_bits": 8, "group_size": 32}}
+INT3 = {"weights": {"type": "int", "num_bits": 3, "group_size": 32}}
+FP8_GROUPS = {"weights": {"type": "float", "num_bits": 8, "group_size": 64}}
+MXFP4 = {"weights": {"type": "float", "num_bits": 4, "group_size": 32}}
+FP8_INPUTS = {"input_activations": W8A8["input_activations"]}
 ROUTED, SHARED, ATTENTION = r"re:.*\.experts\.\d+", "re:.*shared_experts", "re:.*self_attn"
 
 
@@ -77,7 +80,15 @@ def folder(tmp_path):
         ({"quant_algo": "NVFP4", "exclude_modules": ["model.layers.1.*"]}, "dense", "dense", None),
         (BLOCKS | {"modules_to_not_convert": ["gate", "mlp.shared_experts"]}, "fp8-block", "dense", None),
         (BLOCKS | {"ignored_layers": ["model.layers.1.mlp.experts"]}, "dense", "fp8", None),
-        (BLOCKS | {"store_dtype": "mxfp4"}, "mxfp4", "fp8", None),
+        (BLOCKS | {"store_dtype": "mxfp4"}, "mxfp4", "fp8", "fp8"),
+        ({"quant_method": "mxfp4"}, "mxfp4", "mxfp4", None),
+        (compressed({"Linear": MXFP4}), "mxfp4", "mxfp4", None),
+        (compressed({"Linear": MXFP4 | FP8_INPUTS}), "mxfp4", "mxfp4", "fp8"),
+        (compressed({"re:.*down_proj": MXFP4, "Linear": MXFP4 | FP8_INPUTS}), "mxfp4", "mxfp4", "16bit"),
+        (compressed({"re:.*down_proj": W8A8, "Linear": INT4 | FP8_INPUTS}), "int4-g32", "fp8", "fp8"),
+        (compressed({ROUTED: INT4, "Linear": W8A8}), "int4-g32", "fp8", "16bit"),
+        (modelopt({"*.shared_experts": "FP8", "model.layers.1.mlp.experts": "MXFP8"}), "mxfp8", "fp8", "fp8"),
+        ({"quant_method": "mxfp8", "moe_quant_algo": "NVFP4"}, "nvfp4", "mxfp8", None),
         (BLOCKS | {"expert_dtype": "fp8"}, "fp8-block", "fp8", None),
     ],
 )
@@ -95,11 +106,14 @@ def test_targets_may_use_the_names_on_disk_or_in_memory(target, tmp_path):
 @pytest.mark.parametrize(
     ("declared", "message"),
     [
-        (compressed({ATTENTION: W8A8, ROUTED: INT4}), r"not supported \(int4 by group\)"),
-        (compressed({ATTENTION: W8A8, "Linear": MXFP8}), r"not supported \(float8 by group\)"),
+        (compressed({ATTENTION: W8A8, ROUTED: INT3}), "3-bit integers are not supported"),
+        (compressed({ATTENTION: W8A8, "Linear": FP8_GROUPS}), r"not supported \(float8 by group\)"),
         (compressed({"re:(": W8A8}), r"'\(' is no regular expression"),
         (compressed({"Linear": W8A8}, moe_sparsity_config={"method": "prune"}), "moe_sparsity_config"),
-        (modelopt({"*.shared_experts": "FP8", "model.layers.1.mlp.experts": "MXFP8"}), "quant_algo MXFP8"),
+        (
+            modelopt({"*.shared_experts": "FP8", "model.layers.1.mlp.experts": "INT4_AWQ"}),
+            "quant_algo INT4_AWQ",
+        ),
         ({"quant_algo": "NVFP4", "group_size": 32}, "group_size 32"),
         (BLOCKS | {"store_dtype": "int4"}, "store_dtype int4 is not supported"),
     ],
@@ -144,6 +158,7 @@ def test_fp4_experts_in_an_fp8_model(folder):
     assert_holds(layer, values, "model.layers.0.mlp.experts.{}")
     assert_holds(layer.shared_expert, values, "model.layers.0.mlp.shared_experts")
     assert describe(folder).format == "mxfp4"
+    assert (layer.activation_precision, layer.shared_expert.activation_precision) == ("fp8", None)
 
 
 def test_one_layer_in_an_unknown_format_does_not_refuse_the_others(folder):
