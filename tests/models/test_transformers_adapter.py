@@ -7,7 +7,7 @@ import oracle
 import pytest
 import torch
 from safetensors.torch import load_file
-from tiny_families import block_output, save_gpt_oss_in_mxfp4, tiny_model
+from tiny_families import block_output, quantize_files, save_gpt_oss_in_mxfp4, tiny_model
 from transformers import AutoModelForCausalLM, FineGrainedFP8Config, Mxfp4Config
 from transformers.integrations import mxfp4
 from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
@@ -80,7 +80,12 @@ def test_bf16_experts_and_slots_of_other_ranks(device):
 
 @pytest.mark.parametrize(
     ("block", "options"),
-    [((128, 128), {}), ((64, 32), {"scale_fmt": "ue8m0"}), (None, {"activation_scheme": "static"})],
+    [
+        ((128, 128), {}),
+        ((64, 32), {"scale_fmt": "ue8m0"}),
+        ((1, 32), {"scale_fmt": "ue8m0"}),
+        (None, {"activation_scheme": "static"}),
+    ],
 )
 @torch.no_grad()
 def test_fp8_experts(block, options):
@@ -102,6 +107,7 @@ def test_fp8_experts(block, options):
     assert oracle.error(experts(x, ids, weights), oracle.experts(x, *dense, weights, ids)) < 0.01
     assert verdict_on(kind_of(experts)).activation == Activation("silu")
     assert weights_of(experts)[0].data.data_ptr() == experts.gate_up_proj.data_ptr()
+    assert weights_of(experts)[0].format == ("mxfp8" if block == (1, 32) else "fp8")
     compiled = torch.compile(experts, fullgraph=True, backend="aot_eager")
     assert torch.equal(compiled(x, ids, weights), experts(x, ids, weights))
 
@@ -203,6 +209,29 @@ def test_convert_matches_eager_on_the_rounded_weights(family, format):
     assert not [name for name in model.state_dict() if name.endswith("gate_up_proj")]
 
 
+@pytest.mark.parametrize(("second", "kept"), [("int4-g32", True), ("int4-g128", False)])
+def test_int4_is_rounded_again_only_for_another_group(second, kept):
+    convert(model := tiny_model("qwen3_moe", num_hidden_layers=1, **USUAL), "int4-g32")
+    before = (experts := model.model.layers[0].mlp.experts).layer.w2
+    convert(model, second)
+    assert (experts.layer.w2.data.data_ptr() == before.data.data_ptr()) == kept
+    assert f"int4-g{experts.layer.w2.spec().group}" == second
+
+
+def test_experts_that_a_loader_did_not_fill_from_gptq_files_are_named(tmp_path):
+    """Transformers starts the parameters that it does not find at random."""
+    (model := tiny_model("qwen3_moe", num_hidden_layers=1)).save_pretrained(tmp_path)
+
+    def pack(matrix):
+        n, k = matrix.shape
+        return {"qweight": torch.zeros(k // 8, n, dtype=torch.int32), "scales": torch.ones(1, n)}, None
+
+    quantize_files(tmp_path, pack, {"quant_method": "gptq", "bits": 4, "group_size": -1})
+    model.config.name_or_path = tmp_path
+    with pytest.warns(UserWarning, match="differs from its quantised checkpoint.*has not read it right"):
+        convert(model)
+
+
 def test_a_4_bit_checkpoints_experts_return_to_its_bytes_unless_they_were_changed(tmp_path):
     save_gpt_oss_in_mxfp4(tmp_path)
     model = AutoModelForCausalLM.from_pretrained(
@@ -211,7 +240,7 @@ def test_a_4_bit_checkpoints_experts_return_to_its_bytes_unless_they_were_change
     first, second = (layer.mlp for layer in model.model.layers)
     second.experts.down_proj.data[3] *= 1.5
     wanted = logits(model)
-    with pytest.warns(UserWarning, match=r"layers\.1\.mlp\.experts differs from its 4-bit checkpoint"):
+    with pytest.warns(UserWarning, match=r"layers\.1\.mlp\.experts differs from its quantised checkpoint"):
         assert convert(model) == 2
     stored = load_file(tmp_path / "model.safetensors")["model.layers.0.mlp.experts.down_proj_blocks"]
     assert torch.equal(first.experts.layer.w2.data, stored.flatten(2))

@@ -189,7 +189,7 @@ def load_nvfp4(folder, family, **changes):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("error:.*(4-bit|global scales)")
+@pytest.mark.filterwarnings("error:.*(quantised checkpoint|global scales)")
 @pytest.mark.parametrize(
     ("family", "block", "names"),
     [

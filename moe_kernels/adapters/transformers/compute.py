@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from ...formats import mxfp8
+from ...formats.scales import E8M0
 from ...functional import fused_experts
 from ...gemm import grouped_mm
 from ...spec.activation import Activation
@@ -19,6 +21,8 @@ def _fp8(experts: Any, name: str, data: torch.Tensor) -> ExpertWeights:
     scale, block = getattr(experts, f"{name}_scale_inv"), experts.block_size
     if data.dtype == torch.int8:
         return ExpertWeights.mxfp4(data.view(torch.uint8), scale)
+    if block and tuple(block) == (1, mxfp8.GROUP) and scale.dtype in E8M0 and data.shape[2] % block[1] == 0:
+        return ExpertWeights.mxfp8(data, scale)
     if block is None:
         scale = scale.flatten(1)
     elif name == "gate_up_proj" and scale.shape[1] == 2:  # a row of blocks each, however few rows they have

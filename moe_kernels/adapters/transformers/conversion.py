@@ -49,7 +49,8 @@ def _read(name: str, parent: nn.Module, experts: Any, source: Source) -> tuple[P
 
 
 def _in_format(weights: ExpertWeights, format: str | None) -> ExpertWeights:
-    if format in (None, weights.format, f"{weights.format}-{weights.granularity}"):
+    scales = weights.granularity, f"g{weights.spec().group}"
+    if format in (None, weights.format, *(f"{weights.format}-{each}" for each in scales)):
         return weights.map(torch.Tensor.contiguous)
     assert format is not None
     values = weights.data if weights._token_dtype else weights.dequantize()
@@ -116,7 +117,7 @@ def convert(
     """Converts the model in place, a layer at a time, and returns how many layers moe_kernels serves.
 
     `format` is one of `ExpertWeights.quantize`. Without one, the experts keep their values, and those
-    that Transformers expanded from a 4-bit checkpoint return to its packed form. A layer that cannot be
+    that Transformers expanded from FP4, integers or mxfp8 return to that form. A layer that cannot be
     converted stays as it is, with a warning. The other options are those of `FusedMoE`.
     """
     check_choice("format", format, (None, *VARIANTS))

@@ -1,4 +1,4 @@
-"""Returns the experts that Transformers expanded from a 4-bit checkpoint to the form in its files."""
+"""Returns the experts that Transformers expanded from a quantised checkpoint to the form in its files."""
 
 import dataclasses
 import functools
@@ -13,7 +13,7 @@ from ...checkpoint.files import ModelFiles
 from ...checkpoint.pretrained import Checkpoint
 from ...checkpoint.shards import ModelTensors
 from ...common.checks import FLOATS
-from ...formats import VARIANTS
+from ...formats import FORMATS
 from ...spec.weights import ExpertWeights, decode
 from .compute import Pair
 from .modules import Unserved
@@ -22,8 +22,13 @@ UNSCALED = (
     "seems to lack its NVFP4 global scales, which Transformers drops from compressed-tensors experts; "
     "without them the model's results are wrong"
 )
+_DIFFERS = (
+    "differs from its quantised checkpoint, so that is not used; "
+    "unless it was changed on purpose, Transformers has not read it right"
+)
 _logger = logging.getLogger(__name__)
-_EXPANDED = [name for name, format in VARIANTS.items() if format.packing > 1]  # by Transformers' loaders
+# By Transformers' loaders. fp8 stays expanded, as restoring it would round the activations too.
+_EXPANDED = [name for name, f in FORMATS.items() if f.is_quantized and f.default_precision == "16bit"]
 # What files call the parts of w13, and w2. A wrong guess fails the comparison with the loaded values.
 _PROJECTIONS = (
     (("gate_proj", "up_proj"), ("down_proj",)),
@@ -97,12 +102,13 @@ class Source:
     def __init__(self, config: Any) -> None:
         self._origin = getattr(config, "name_or_path", ""), getattr(config, "_commit_hash", None)
         self._declares_nvfp4 = "tensor_group" in str(getattr(config, "quantization_config", None))
-        self._checkpoint, self._obstacle = None, "it holds no 4-bit experts"
+        self._checkpoint, self._obstacle = None, "it holds no packed experts"
         self.restored: set[str] = set()
         self.notes: dict[str, list[str]] = {}
         try:
             checkpoint = Checkpoint(*self._origin)
-            self._checkpoint = checkpoint if checkpoint.model.format in _EXPANDED else None
+            if any(scheme.traits.name in _EXPANDED for scheme in checkpoint.model._schemes):
+                self._checkpoint = checkpoint
         except CheckpointError as error:  # usual for another family, or a model made from a configuration
             self._obstacle = str(error)
             _logger.info("convert does not use the model's checkpoint: %s", error)
@@ -124,7 +130,7 @@ class Source:
                 raise CheckpointError(self._obstacle)
             return self._checkpoint.experts(_layer_number(name), device, dtype)
         except CheckpointError as error:
-            raise Unserved(f"its 4-bit checkpoint cannot be read: {error}") from error
+            raise Unserved(f"its quantised checkpoint cannot be read: {error}") from error
 
     def _nvfp4(self, name: str, loaded: Pair) -> list[Pair]:
         """In any family, each set of compressed-tensors experts in the files under this layer's number."""
@@ -142,7 +148,7 @@ class Source:
                 if parts == {*up, *down}
             ]
         except (ValueError, TypeError) as error:  # also from `ExpertWeights`, for another shape or dtype
-            raise Unserved(f"its 4-bit checkpoint cannot be read: {error}") from error
+            raise Unserved(f"its quantised checkpoint cannot be read: {error}") from error
 
     def restore(self, name: str, loaded: Pair) -> Pair:
         """The packed form of these weights, or else themselves."""
@@ -162,5 +168,5 @@ class Source:
                 self.restored.add(name)
                 return packed
         if candidates:
-            self.note(name, "differs from its 4-bit checkpoint, so that is not used")
+            self.note(name, _DIFFERS)
         return loaded
