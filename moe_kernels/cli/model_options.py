@@ -7,6 +7,7 @@ from .. import checkpoint, measure
 from ..checkpoint import inventory
 from ..formats.dense import DTYPES
 from ..spec.activation import LAYER_ACTIVATIONS, Activation
+from ..spec.problems import PRECISIONS
 from ..spec.routing import Routing
 from . import arguments
 
@@ -15,6 +16,11 @@ def three_sizes(text: str) -> list[int]:
     if len(sizes := arguments.token_counts(text)) != 3:
         raise argparse.ArgumentTypeError(f"expected three sizes with commas between them, got {text!r}")
     return sizes
+
+
+def add_precision(parser: argparse.ArgumentParser) -> None:
+    text = "the lowest that activations may be rounded to (default: the model's, or the format's)"
+    parser.add_argument("--activation-precision", choices=PRECISIONS, help=text)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--activation", choices=LAYER_ACTIVATIONS, help="with --shape (default: silu)")
     add("--format", choices=measure.FORMATS, help="of the weights (default: the model's, or bf16)")
     add("--dtype", choices=DTYPES, help="of the activations (default: the model's, or bf16)")
+    add_precision(parser)
     add("--tp", type=arguments.positive, default=1, help="ranks that split the intermediate width")
     add("--batch-invariant", action="store_true", help="for layers with that option")
 
@@ -49,4 +56,6 @@ def description(args: argparse.Namespace) -> checkpoint.ModelDescription | None:
         model = inventory.plain_model(experts, hidden, intermediate, routing, activation)
     if args.dtype:
         model = dataclasses.replace(model, dtype=DTYPES[args.dtype])
-    return inventory.in_format(model, args.format) if args.format else model
+    if args.format:
+        model = inventory.in_format(model, args.format)
+    return inventory.with_precision(model, args.activation_precision) if args.activation_precision else model

@@ -19,7 +19,7 @@ from ..measure.floor import rounds_to_fp8
 from ..runtime.dispatch import BACKENDS
 from ..spec.routing import Routing
 from ..spec.weights import ExpertWeights
-from . import arguments
+from . import arguments, model_options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("model", nargs="?", metavar="MODEL", help="a hub name, a folder or a saved layer (default: seeded)")
     add("--layer", type=int, help="which of the model's layers (default: the first with experts)")
     add("--format", choices=measure.FORMATS, help="of the weights (default: the model's, or bf16)")
+    model_options.add_precision(parser)
     add("--tokens", type=arguments.token_counts, metavar="N,N,...", help="the batch sizes to run")
     add("--backend", choices=("auto", *BACKENDS), default="auto")
     add("--device", type=arguments.device, default="auto", help="cpu, cuda or cuda:N")
@@ -42,7 +43,8 @@ def _seeded_layer(args: argparse.Namespace) -> FusedMoE:
         experts, top_k, hidden, intermediate = 128 if roomy else 32, 8, 2048, 768
     format, routing = args.format or "bf16", Routing(top_k)
     shape = experts, hidden, intermediate
-    return measure.random_layer(format, *shape, routing, device=args.device, backend=args.backend)
+    options = {"backend": args.backend, "activation_precision": args.activation_precision}
+    return measure.random_layer(format, *shape, routing, device=args.device, **options)
 
 
 def _model_layer(args: argparse.Namespace) -> FusedMoE:
@@ -52,7 +54,8 @@ def _model_layer(args: argparse.Namespace) -> FusedMoE:
     else:
         layer = checkpoint.from_pretrained(args.model, layer=args.layer, device=args.device, backend="torch")
     w13, w2 = _in_format(layer.w13, args.format), _in_format(layer.w2, args.format)
-    kept = {name: getattr(layer, name) for name in ("activation", "router", "activation_precision")}
+    kept = {name: getattr(layer, name) for name in ("activation", "router")}
+    kept["activation_precision"] = args.activation_precision or layer.activation_precision
     return FusedMoE(w13, w2, layer.routing, backend=args.backend, **kept)
 
 

@@ -8,7 +8,7 @@ import time
 import oracle
 import pytest
 import torch
-from tiny_families import tiny_model
+from tiny_families import quantize_files, tiny_model
 
 from moe_kernels import Activation, FusedMoE, Routing, measure
 from moe_kernels.cli import main
@@ -37,6 +37,21 @@ def test_a_models_layer_in_another_format_and_a_saved_layer(tmp_path, capsys):
         assert main(["run", str(source), "--format", "mxfp4", "--tokens", "3", "--device", "cpu"]) == 0
         text = capsys.readouterr().out
         assert "8 experts, top 2, hidden 64, intermediate 32, mxfp4" in text and len(rows_of(text)) == 1
+
+
+def test_an_integer_model_and_the_precision_of_its_activations(tmp_path, capsys, monkeypatch):
+    def pack(matrix):
+        return {"weight": (200 * matrix).char(), "weight_scale": torch.tensor(0.005)}, None
+
+    tiny_model("mixtral").bfloat16().save_pretrained(tmp_path)
+    groups = {"g": {"weights": {"type": "int"}, "input_activations": {"type": "int"}}}
+    quantize_files(tmp_path, pack, {"quant_method": "compressed-tensors", "config_groups": groups})
+    seen, chain = [], measure.pytorch_moe
+    monkeypatch.setattr(measure, "pytorch_moe", lambda layer: seen.append(layer) or chain(layer))
+    for option in ([], ["--activation-precision", "16bit"]):
+        assert main(["run", str(tmp_path), "--tokens", "3", "--device", "cpu", *option]) == 0
+        assert "intermediate 32, int8" in (text := capsys.readouterr().out) and rows_of(text)[0][1] < 1
+    assert [layer.activation_precision for layer in seen] == ["int8", "16bit"]
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """`moe-kernels build`: it foresees what loading a model asks for, and its folder needs no compiler."""
 
+import argparse
+import dataclasses
 import json
 import os
 import subprocess
@@ -12,7 +14,7 @@ import torch
 
 from moe_kernels import ExpertWeights, Routing
 from moe_kernels.checkpoint import inventory
-from moe_kernels.cli import main
+from moe_kernels.cli import main, model_options
 from moe_kernels.cutlass.sm90 import launch
 from moe_kernels.jit import build, export, stamp, toolchain
 from moe_kernels.spec.activation import IDENTITY
@@ -109,6 +111,40 @@ def test_each_layer_and_shared_expert_is_built_in_its_own_format(tmp_path):
     sources += [layer_source(*weights(format, format, 1, 256), gate, 1) for format in formats]
     keys = emitted(tmp_path / "out", str(tmp_path))
     assert [build.key(source, "90a") in keys for source in sources] == [True] * 7
+
+
+def compressed(bits, group, inputs=None):
+    weights = {"type": "int", "num_bits": bits, "group_size": group}
+    groups = {"g": {"weights": weights, "input_activations": inputs and {"type": inputs}}}
+    return {"quant_method": "compressed-tensors", "config_groups": groups}
+
+
+@pytest.mark.parametrize(
+    ("declared", "arguments", "format", "precision"),
+    [
+        ({"quant_method": "awq", "bits": 4, "group_size": 64}, [], "int4-g64-zp", "16bit"),
+        ({"quant_method": "gptq", "bits": 4, "group_size": -1}, [], "int4-row", "16bit"),  # with bf16 scales
+        (compressed(4, 32), ["--dtype", "bf16"], "int4-g32", "16bit"),
+        (compressed(4, 128, "float"), [], "int4-g128", "fp8"),
+        (compressed(8, 64), [], "int8-g64", "16bit"),
+        (compressed(8, -1, "int"), [], "int8-channel", "int8"),
+        ({"quant_method": "mxfp8"}, [], "mxfp8", "fp8"),
+        ({"quant_method": "fp8", "expert_dtype": "fp4"}, [], "mxfp4", "fp8"),
+        (None, ["--format", "int4-g128", "--activation-precision", "fp8"], "int4-g128", "fp8"),
+    ],
+)
+def test_a_configuration_foresees_groups_zero_points_and_precision(
+    declared, arguments, format, precision, tmp_path
+):
+    sizes = {"hidden_size": 256, "moe_intermediate_size": 512}
+    (tmp_path / "config.json").write_text(json.dumps(QWEN | sizes | {"quantization_config": declared}))
+    model_options.add_arguments(parser := argparse.ArgumentParser())
+    model = model_options.description(parser.parse_args([str(tmp_path), *arguments]))
+    w13, w2 = oracle.random_experts(format, 8, 256, 512)
+    ranks = cut_w13(w13, range(256, 512), gated=True), cut_w2(w2, range(256, 512))
+    options = Options(oracle.SILU, False, precision, False, "cutlass")
+    posed = layer_problem(torch.bfloat16, *ranks, 2, Routing(2).spec(8), options)
+    assert dataclasses.replace(posed, device=torch.device("meta")) in inventory.layer_problems(model, tp=2)
 
 
 def planned(folder):
