@@ -13,11 +13,11 @@ from ..spec.projection import Projection
 from ..spec.weights import ExpertWeights
 from .activation import activate, activate_gated
 from .chip import Chip
-from .decode import decode
 from .launch import Launch, as_constant, follow_predecessor
-from .numerics import dot, narrow, widen
+from .mainloop import multiply
+from .numerics import narrow, widen
 from .plan import ENTRY
-from .tiles import Tile, choose_tile, sums_in_steps, tallest_tile
+from .tiles import Tile, choose_tile, scaled_span, sums_in_steps, tallest_tile
 
 _BAND = tl.constexpr(16)  # token tiles that pass over the weights together, and share them in L2
 _RUN = tl.constexpr(8)  # gate rows, then as many up rows: an MMA gives rows 8 apart to one thread
@@ -28,6 +28,7 @@ class Matrices(NamedTuple):
 
     codes: str
     packing: int
+    zero_point: int  # of weights that bring none
     group_scale: str  # empty if there is none
     experts: int
     n: int
@@ -40,6 +41,8 @@ class Matrices(NamedTuple):
     block_columns: int
     precision: str  # tl.dot's; "tf32" also widens both operands to float32
     sums_in_steps: bool
+    scaled_steps: bool  # block scales multiply the sum of each step, and not the weights
+    span: int  # no step crosses a multiple of these columns
 
 
 @triton.jit
@@ -69,84 +72,6 @@ def _split_gate_and_up(sums: tl.tensor, W: tl.constexpr) -> tuple[tl.tensor, tl.
     return sums.reshape(TOKENS, CHANNELS, 2).split()
 
 
-@triton.jit
-def _load_columns(
-    rows: tl.tensor,
-    real: tl.tensor,
-    start: tl.tensor,
-    end: tl.tensor,
-    STRIDE: tl.constexpr,
-    COUNT: tl.constexpr,
-    RAGGED: tl.constexpr,
-) -> tl.tensor:
-    """`COUNT` columns from `start` of the rows at these pointers; zero from `end` on, if `RAGGED`."""
-    column = tl.arange(0, COUNT)[None, :]
-    mask = real[:, None]
-    if RAGGED:
-        mask &= column < end - start
-    pointers = rows[:, None] + column.to(tl.int64) * STRIDE
-    return tl.load(pointers + tl.cast(start, tl.int64) * STRIDE, mask, 0.0)
-
-
-@triton.jit
-def _multiply(
-    tokens: tl.tensor,
-    live: tl.tensor,
-    data: tl.tensor,
-    scales: tl.tensor,
-    real: tl.tensor,
-    W: tl.constexpr,
-    TILE: tl.constexpr,
-) -> tl.tensor:
-    """Sums `[tokens, rows]` over K. The arguments point to the start of each row; `live` and `real` mask."""
-    DEPTH: tl.constexpr = TILE.depth
-    DTYPE: tl.constexpr = tl.float32 if W.precision == "tf32" else tokens.dtype.element_ty
-    PRECISION: tl.constexpr = W.precision
-    GROUPED: tl.constexpr = W.group_scale != ""
-    # A block's float scale multiplies the sum of each step, so no step may cross a block's edge.
-    SCALED_STEPS: tl.constexpr = not GROUPED and scales is not None
-    SPAN: tl.constexpr = W.block_columns if SCALED_STEPS else W.k
-    SPAN_STEPS: tl.constexpr = (SPAN + DEPTH - 1) // DEPTH
-    STEPS: tl.constexpr = W.k // SPAN * SPAN_STEPS + (W.k % SPAN + DEPTH - 1) // DEPTH
-    RAGGED: tl.constexpr = SPAN % DEPTH != 0 or W.k % DEPTH != 0
-
-    left, right = (real, live) if TILE.weights_first else (live, real)
-    sums = tl.zeros((left.shape[0], right.shape[0]), tl.float32)
-    if SCALED_STEPS:
-        scale = tl.load(scales, real, 0.0)
-    for step in range(STEPS):
-        if not SCALED_STEPS or SPAN % DEPTH == 0:
-            start = step * DEPTH
-            end = W.k
-        else:
-            start = step // SPAN_STEPS * SPAN + step % SPAN_STEPS * DEPTH
-            end = tl.minimum((step // SPAN_STEPS + 1) * SPAN, W.k)
-        x = _load_columns(tokens, live, start, end, 1, DEPTH, RAGGED)
-        if GROUPED:
-            CODES: tl.constexpr = DEPTH // W.packing  # elements of a step's data
-            GROUPS: tl.constexpr = DEPTH // W.block_columns
-            w = _load_columns(data, real, step * CODES, W.k // W.packing, W.column_stride, CODES, RAGGED)
-            groups = _load_columns(scales, real, step * GROUPS, W.k // W.block_columns, 1, GROUPS, RAGGED)
-            w = decode(w, groups, W, DTYPE)
-        else:
-            w = decode(_load_columns(data, real, start, end, W.column_stride, DEPTH, RAGGED), None, W, DTYPE)
-        if x.dtype != DTYPE:
-            x = widen(x)
-
-        if SCALED_STEPS:
-            # Triton does not prefetch what no dot reads, so the next scale is loaded a step early.
-            upcoming = tl.load(scales + tl.minimum(step + 1, STEPS - 1) // SPAN_STEPS, real, 0.0)
-            sums += dot(w, x, None, PRECISION) * scale[:, None]
-            scale = upcoming
-        elif W.sums_in_steps:
-            sums += dot(w, x, None, PRECISION)
-        elif TILE.weights_first:
-            sums = dot(w, x, sums, PRECISION)
-        else:
-            sums = dot(x, w, sums, PRECISION)
-    return tl.trans(sums) if TILE.weights_first else sums
-
-
 @triton.jit(do_not_specialize=["entries"])
 def _grouped_gemm(
     tokens: tl.tensor,
@@ -154,6 +79,7 @@ def _grouped_gemm(
     pair_weights: tl.tensor,
     data: tl.tensor,
     block_scales: tl.tensor,
+    zero_points: tl.tensor,
     row_scales: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
@@ -202,9 +128,12 @@ def _grouped_gemm(
     if block_scales is not None:
         GRID_ROWS: tl.constexpr = (W.n + W.block_rows - 1) // W.block_rows
         GRID_COLUMNS: tl.constexpr = (W.k + W.block_columns - 1) // W.block_columns
-        scales = block_scales + (expert * GRID_ROWS + row // W.block_rows) * GRID_COLUMNS
+        first_block = (expert * GRID_ROWS + row // W.block_rows) * GRID_COLUMNS
+        scales = block_scales + first_block
+        if zero_points is not None:
+            zero_points += first_block
     rows = data + expert * W.expert_stride + row.to(tl.int64) * W.row_stride
-    sums = _multiply(tokens + source * TOKEN_STRIDE, live, rows, scales, real, W, TILE)
+    sums = multiply(tokens + source * TOKEN_STRIDE, live, rows, scales, zero_points, real, W, TILE)
 
     if row_scales is not None:  # one for the expert, one for each half, or one for each row
         index = row % ROW_SCALES if W.interleaved else row // (W.n // ROW_SCALES)
@@ -233,11 +162,13 @@ class Gemm:
         # Such scales exceed fp16's range. tf32 holds both operands exactly.
         widened = format.group_scale == "e8m0" and dtype == torch.float16
         operand = torch.float32 if widened else dtype
-        block = (1, format.group) if format.group_scale else spec.block or (spec.n, spec.k)
-        codes = format.codes, format.packing, format.group_scale or ""
+        block = (1, spec.group) if format.group_scale else spec.block or (spec.n, spec.k)
+        codes = format.codes, format.packing, format.zero_point, format.group_scale or ""
         layout = *spec.shape, *spec.strides, spec.interleaved, min(block[0], spec.n), min(block[1], spec.k)
         precision = "tf32" if widened else "ieee"
-        self.matrices = Matrices._make((*codes, *layout, precision, sums_in_steps(spec, operand)))
+        span = scaled_span(spec, operand)
+        steps = sums_in_steps(spec, operand), span is not None, span or spec.k
+        self.matrices = Matrices._make((*codes, *layout, precision, *steps))
         self.tallest = functools.partial(tallest_tile, spec, operand, chip)
         self.tile = functools.lru_cache(1024)(functools.partial(choose_tile, spec, operand, chip))
 
@@ -261,8 +192,8 @@ class Gemm:
         """
         blocked = self.matrices.group_scale or weights.block is not None
         block_scales, row_scales = (weights.scale, weights.global_scale) if blocked else (None, weights.scale)
-        matrices = self._readable(weights.data), self._readable(block_scales), row_scales, weights.bias
-        tensors = tokens, token_scales, pair_weights, *matrices, out, table, order
+        matrices = self._readable(weights.data), self._readable(block_scales), weights.zero_point, row_scales
+        tensors = tokens, token_scales, pair_weights, *matrices, weights.bias, out, table, order
         token_stride = self.matrices.k if token_scales is None else tokens.stride(0)
         scales_each = 0 if row_scales is None else row_scales.numel() // self.matrices.experts
         arguments = (

@@ -1,4 +1,4 @@
-"""The layer: choose, sort, up, down and combine, with a rounding pass before each GEMM that runs in fp8."""
+"""The layer: choose, sort, up, down and combine, with a rounding pass before each GEMM on 8-bit rows."""
 
 import itertools
 from collections.abc import Iterator
@@ -11,6 +11,7 @@ from ..common.memory import ceil_div
 from ..spec.activation import IDENTITY
 from ..spec.family import Stacks
 from ..spec.problems import LayerProblem
+from ..spec.projection import Projection
 from ..spec.tokens import Chosen, Scored
 from ..spec.workspace import workspace_bytes
 from .chip import Chip
@@ -20,9 +21,9 @@ from .launch import Launch
 from .plan import ENTRY, sort_pairs, table_entries
 from .quantize import quantize
 from .routing import Choice, choose
-from .tiles import Tile, busy_tiles, token_tile
+from .tiles import MIN_DEPTH, Tile, busy_tiles, token_tile
 
-FP8 = torch.float8_e4m3fn
+_MAX_INT8_COLUMNS = 2**31 // (127 * 128)  # whose sum fits int32
 _ALIGNMENT = 128
 Memory = torch.Tensor | None
 
@@ -40,21 +41,24 @@ class Scratch(NamedTuple):
     ids: torch.Tensor  # by pair
     weights: torch.Tensor  # by pair
     order: torch.Tensor  # the pair of each row
-    scales: torch.Tensor  # of the fp8 tokens, later of the fp8 rows of `hidden`
+    scales: torch.Tensor  # of the 8-bit tokens, later of the 8-bit rows of `hidden`
     table: torch.Tensor
-    hidden: torch.Tensor  # by row; rounded to fp8 in place
-    outputs: torch.Tensor  # by pair; holds the fp8 tokens until the second GEMM
+    hidden: torch.Tensor  # by row; rounded to 8 bits in place
+    outputs: torch.Tensor  # by pair; holds the 8-bit tokens until the second GEMM
+
+
+def _input_dtype(problem: LayerProblem, weights: Projection, chip: Chip) -> torch.dtype:
+    """What a GEMM's input is rounded to. Group scales then multiply the sums, so a group must fill an MMA."""
+    allowed = problem.input_precision(weights)
+    if allowed == "fp8" and chip.has_fp8 and (not weights.traits.group_scale or weights.group >= MIN_DEPTH):
+        return torch.float8_e4m3fn
+    return torch.int8 if allowed == "int8" and weights.k <= _MAX_INT8_COLUMNS else problem.dtype
 
 
 class Layer:
     def __init__(self, problem: LayerProblem, chip: Chip) -> None:
         self.problem, self.chip = problem, chip
-        self.up_dtype, self.down_dtype = (
-            FP8
-            if chip.has_fp8 and problem.input_precision(weights) == "fp8" and weights.traits.packing == 1
-            else problem.dtype
-            for weights in (problem.w13, problem.w2)
-        )
+        self.up_dtype, self.down_dtype = (_input_dtype(problem, w, chip) for w in (problem.w13, problem.w2))
         self.up = Gemm(problem.w13, problem.activation, self.up_dtype, chip)
         self.down = Gemm(problem.w2, IDENTITY, self.down_dtype, chip)
 
@@ -122,8 +126,8 @@ class Layer:
             yield choose(problem, tokens, Choice(ids, weights, order, table), chip)
 
         x = tokens.x
-        if self.up_dtype == FP8:
-            x = outputs.view(-1).view(FP8)[: x.numel()].view(x.shape)
+        if self.up_dtype != problem.dtype:
+            x = outputs.view(-1).view(self.up_dtype)[: x.numel()].view(x.shape)
             # A static scale describes the weighted token, but tokens are rounded before they are weighted.
             yield quantize(tokens.x, None if problem.weight_input else w13.input_scale, x, scales, chip)
         yield self.up.launch(
@@ -134,14 +138,14 @@ class Layer:
             table,
             order=order,
             gather=problem.top_k,
-            token_scales=scales if self.up_dtype == FP8 else None,
+            token_scales=scales if self.up_dtype != problem.dtype else None,
             pair_weights=weights if problem.weight_input else None,
         )
 
         rows = hidden
-        if self.down_dtype == FP8:
-            rows = hidden.view(FP8)
+        if self.down_dtype != problem.dtype:
+            rows = hidden.view(self.down_dtype)
             yield quantize(hidden, w2.input_scale, rows, scales, chip)
-        row_scales = scales if self.down_dtype == FP8 else None
+        row_scales = scales if self.down_dtype != problem.dtype else None
         yield self.down.launch(schedule.down, rows, w2, outputs, table, order=order, token_scales=row_scales)
         yield combine(outputs, ids, None if problem.weight_input else weights, out, experts, chip)

@@ -11,6 +11,7 @@ from . import chip
 
 INTERPRETED = tl.constexpr(chip.INTERPRETED)
 E4M3_MAX = tl.constexpr(448.0)
+INT8_MAX = tl.constexpr(127.0)
 FLOAT32_TINY = tl.constexpr(2.0**-126)
 FLOAT32_MAX = tl.constexpr((2 - 2.0**-23) * 2.0**127)
 
@@ -30,8 +31,10 @@ def widen(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """From float32 to the nearest value, ties to even. e4m3 saturates."""
-    if INTERPRETED and DTYPE.is_bf16():
+    """From float32 to the nearest value, ties to even. e4m3 saturates; for int8, the value has to fit."""
+    if DTYPE.is_int():  # floats of this size are one apart, so the sum's lowest bits are the integer
+        x = (x + 1.5 * 2.0**23).to(tl.int32, bitcast=True)
+    elif INTERPRETED and DTYPE.is_bf16():
         bits = x.to(tl.uint32, bitcast=True)
         bits = tl.where(x == x, bits + 0x7FFF + (bits >> 16 & 1) >> 16, 0x7FC0)
         x = bits.to(tl.uint16).to(DTYPE, bitcast=True)
@@ -44,9 +47,16 @@ def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def subtract(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """In the type of `a`, which has to hold the float32 `b`."""
+    return narrow(widen(a) - b, a.dtype) if INTERPRETED else a - b.to(a.dtype)
+
+
+@triton.jit
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    """`total + a @ b.T`"""
-    if INTERPRETED:
+    """`total + a @ b.T`, in int32 for integers and else in float32."""
+    SUMS: tl.constexpr = tl.int32 if a.dtype.is_int() else tl.float32
+    if INTERPRETED and a.dtype.is_floating():
         a = widen(a)
         b = widen(b)
-    return tl.dot(a, tl.trans(b), total, input_precision=PRECISION)
+    return tl.dot(a, tl.trans(b), total, input_precision=PRECISION, out_dtype=SUMS)

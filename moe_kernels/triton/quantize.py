@@ -1,4 +1,4 @@
-"""Rounds rows of activations to e4m3, each under its own scale or all under a static one."""
+"""Rounds rows of activations to e4m3 or int8, each under its own scale or all under a static one."""
 
 import torch
 import triton
@@ -7,7 +7,7 @@ import triton.language as tl
 from ..common.memory import ceil_div, ceil_power_of_2
 from .chip import Chip
 from .launch import Launch, follow_predecessor
-from .numerics import E4M3_MAX, FLOAT32_TINY, narrow, widen
+from .numerics import E4M3_MAX, FLOAT32_MAX, FLOAT32_TINY, INT8_MAX, narrow, widen
 
 
 @triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["static_scale"])
@@ -23,6 +23,7 @@ def _quantize(
     COLUMNS: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
+    DTYPE: tl.constexpr = target.dtype.element_ty
     follow_predecessor(CHAINED)
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.arange(0, COLUMNS)[None, :]
@@ -34,13 +35,18 @@ def _quantize(
         largest = tl.zeros((ROWS, COLUMNS), tl.float32)
         for start in range(0, WIDTH, COLUMNS):
             real = (row < rows) & (start + column < WIDTH)
-            largest = tl.maximum(largest, tl.abs(widen(tl.load(source + start, real, 0.0))))
-        scale = tl.max(largest, 1, keep_dims=True) / E4M3_MAX
+            size = tl.abs(widen(tl.load(source + start, real, 0.0)))
+            if DTYPE.is_int():
+                size = tl.where(size == size, size, float("inf"))  # a maximum would drop NaN
+            largest = tl.maximum(largest, size)
+        scale = tl.max(largest, 1, keep_dims=True) / (INT8_MAX if DTYPE.is_int() else E4M3_MAX)
     scale = tl.maximum(scale, FLOAT32_TINY)
+    if DTYPE.is_int():  # no code stands for NaN or infinity, so the scale carries them
+        scale = tl.where(scale <= FLOAT32_MAX, scale, float("nan"))
     tl.store(scales + row, scale, row < rows)
     for start in range(0, WIDTH, COLUMNS):
         real = (row < rows) & (start + column < WIDTH)
-        values = narrow(widen(tl.load(source + start, real, 0.0)) * (1 / scale), tl.float8e4nv)
+        values = narrow(widen(tl.load(source + start, real, 0.0)) * (1 / scale), DTYPE)
         tl.debug_barrier()  # in place, these bytes land on values that other warps have to read first
         tl.store(target + start, values, real)
 

@@ -12,7 +12,9 @@ from ..common.memory import ceil_div, ceil_power_of_2
 from ..spec.projection import Projection
 from .chip import Chip
 
-_MIN_DEPTH = 32  # one fp8 MMA, and one mxfp4 group
+MIN_DEPTH = 32  # one 8-bit MMA, and one mxfp4 group
+_MAX_GROUPS = 16  # in one step
+_SCALED_GROUPS = (2, 4, 8, 16, 32, 64)  # several fit a step, and one alone would make it too short
 _MAX_STAGES = 6
 
 
@@ -41,23 +43,36 @@ def busy_tiles(pairs: int, experts: int, tokens: int) -> int:
 
 
 def tallest_tile(weights: Projection, operand: torch.dtype, chip: Chip, load: float) -> int:
-    """Summing in steps needs a second accumulator, and float32 twice the room. `load`: an expert's rows."""
-    if operand.itemsize == 1 and weights.block is None and chip.capability == 90:
+    """Steps' sums, float32 and zero points all take registers from the tile. `load`: an expert's rows."""
+    if operand == torch.float8_e4m3fn and not scaled_span(weights, operand) and chip.capability == 90:
         # A tall program then has its processor to itself, which pays over a long K and many tiles.
         return 128 if weights.k >= 4096 and load >= 256 else 64
-    return 64 if sums_in_steps(weights, operand) or operand.itemsize == 4 or chip.vendor == "hip" else 128
+    is_crowded = sums_in_steps(weights, operand) or operand.itemsize == 4 or weights.zero_points
+    return 64 if is_crowded or chip.vendor == "hip" else 128
+
+
+def scaled_span(weights: Projection, operand: torch.dtype) -> int | None:
+    """The columns under a scale that multiplies the sum of each step. None if the decoder applies it."""
+    format = weights.traits
+    if format.group_scale is None:
+        return None if weights.block is None else min(weights.block[1], weights.k)
+    if format.has_free_groups:
+        in_range = operand == torch.bfloat16 or operand == weights.scale_dtype == torch.float16
+        return None if in_range and weights.group in _SCALED_GROUPS else weights.group
+    return weights.group if operand.itemsize == 1 else None
 
 
 def sums_in_steps(weights: Projection, operand: torch.dtype) -> bool:
     """Whether each step's sum is added in float32. Hopper's fp8 tensor cores truncate while they sum, which
     loses much of a long run of products that share a sign."""
-    return weights.block is not None or operand.itemsize == 1
+    return scaled_span(weights, operand) is not None or operand == torch.float8_e4m3fn
 
 
 def stage_bytes(weights: Projection, operand: torch.dtype, tokens: int, rows: int, depth: int) -> int:
     format = weights.traits
-    groups = depth // format.group if format.group_scale else 0
-    row_bytes = depth * weights.dtype.itemsize // format.packing + groups
+    groups = depth // weights.group if format.group_scale and not scaled_span(weights, operand) else 0
+    group_bytes = (weights.scale_dtype or torch.uint8).itemsize + weights.zero_points
+    row_bytes = depth * weights.dtype.itemsize // format.packing + groups * group_bytes
     return rows * row_bytes + tokens * depth * operand.itemsize
 
 
@@ -72,13 +87,15 @@ def choose_tile(weights: Projection, operand: torch.dtype, chip: Chip, tokens: i
     elif tokens <= 32 and (scarce or not weights.traits.is_quantized):
         rows, depth = 64, 256 if weights.traits.packing > 1 else 2 * line
     elif decoded:
-        rows, depth = 128, 128 if tokens <= 32 else 64
+        rows, depth = 128, 128 if tokens <= 32 else line
     else:
         long = weights.k > 8 * line  # else a second program should hide the first one's epilogue
         has_registers = chip.capability in (80, 90, 100) and not sums_in_steps(weights, operand)
         rows, depth = 256 if tokens == 128 and long and has_registers else 128, line
-    span = min(weights.k, weights.block[1]) if weights.block else weights.k
-    depth = max(_MIN_DEPTH, min(depth, ceil_power_of_2(span)))
+    span = scaled_span(weights, operand) or weights.k
+    if weights.traits.group_scale:
+        span = min(span, _MAX_GROUPS * weights.group)
+    depth = max(MIN_DEPTH, min(depth, ceil_power_of_2(span)))
     rows = max(64, min(rows, ceil_power_of_2(weights.n)))
 
     # Shared memory is divided among as many programs as a processor has the work and the registers for.

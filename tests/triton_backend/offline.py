@@ -9,7 +9,7 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature, serialize_specialization_data
 
 from moe_kernels import ExpertWeights
-from moe_kernels.spec.problems import LayerProblem, MatmulProblem
+from moe_kernels.spec.problems import LayerProblem, MatmulProblem, default_precision
 from moe_kernels.spec.tokens import Grouped, Scored
 from moe_kernels.triton.chip import Chip
 from moe_kernels.triton.layer import Layer
@@ -48,11 +48,19 @@ def empty_weights(format, experts, n, k, dtype=torch.bfloat16, bias=False):
     if format.startswith("fp8"):
         grid = {"fp8-tensor": (), "fp8-channel": (n,), "fp8-block": (-(-n // 128), -(-k // 128))}[format]
         return ExpertWeights.fp8(torch.empty(experts, n, k, dtype=fp8), torch.empty(experts, *grid), biases)
-    if format == "int8-channel":
-        return ExpertWeights.int8(
-            torch.empty(experts, n, k, dtype=torch.int8), torch.empty(experts, n), biases
-        )
+    if format == "mxfp8":
+        scale = torch.empty(experts, n, k // 32, dtype=torch.uint8)
+        return ExpertWeights.mxfp8(torch.empty(experts, n, k, dtype=fp8), scale, biases)
     data = torch.empty(experts, n, k // 2, dtype=torch.uint8)
+    if format.startswith("int"):  # named as for `oracle.random_weights`, and with its dtypes
+        kind, group, *has_zero_points = format.split("-")
+        groups = experts, n, 1 if group in ("row", "channel") else k // int(group[1:])
+        if kind == "int8":
+            data = torch.empty(experts, n, k, dtype=torch.int8)
+            return ExpertWeights.int8(data, torch.empty(groups), biases)
+        scale = torch.empty(groups, dtype=torch.float16 if has_zero_points else torch.bfloat16)
+        zero_point = torch.empty(groups, dtype=torch.uint8) if has_zero_points else None
+        return ExpertWeights.int4(data, scale, biases, zero_point=zero_point)
     if format == "nvfp4":
         return ExpertWeights.nvfp4(
             data, torch.empty(experts, n, k // 16, dtype=fp8), torch.empty(experts), biases
@@ -71,7 +79,7 @@ def layer_launches(
     routing=TOP_2,
     activation=SILU,
     dtype=torch.bfloat16,
-    precision="fp8",
+    precision=None,
     bias=False,
     batch_invariant=False,
 ):
@@ -87,7 +95,7 @@ def layer_launches(
         routing.top_k,
         routing.spec(experts),
         routing.weight_input,
-        precision,
+        precision or default_precision(format.split("-")[0]),
         batch_invariant,
     )
     return list(Layer(problem, chip).launches(Scored(x, None, logits, routing.bias), (w13, w2), x))

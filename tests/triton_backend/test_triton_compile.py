@@ -29,6 +29,14 @@ LAYERS = {
     "int8-decode": ("int8-channel", 8, {}),
     "mxfp4-fp16": ("mxfp4", 256, {"dtype": torch.float16}),
 }
+# For CI's time, these have one GEMM compiled, for Hopper and these other chips.
+MIXED = {  # (format, tokens, options, the type that is multiplied, chips)
+    "int4-zp": ("int4-g2-zp", 4096, {}, "bf16", ["sm_80", "sm_100"]),
+    "mxfp8": ("mxfp8", 8, {}, "bf16", ["gfx942"]),
+    "w8a8": ("int8-channel", 256, {"precision": "int8"}, "i8", ["sm_120"]),
+    "int4-w4a8": ("int4-g128-zp", 8, {"precision": "fp8", "dtype": torch.float16}, "f8E4M3FN", ["sm_89"]),
+    "mxfp4-w4a8": ("mxfp4", 4096, {"precision": "fp8"}, "f8E4M3FN", ["sm_100"]),
+}
 every_chip = pytest.mark.parametrize("chip", CHIPS.values(), ids=CHIPS)
 
 
@@ -41,6 +49,16 @@ def compile_all(launches, chip):
     gemms = [kernel for kernel in kernels if "gemm" in kernel.name]
     assert gemms
     return gemms
+
+
+def check_hopper_gemm(gemm, tmp_path):
+    assert "wgmma.mma_async" in gemm.asm["ptx"]
+    assert re.search(r"cp\.async\.cg\.shared\.global.*0x10", gemm.asm["ptx"])
+    assert re.search(r"st\.global\.v[24]", gemm.asm["ptx"])
+    (tmp_path / "gemm.ptx").write_text(gemm.asm["ptx"])
+    command = [get_ptxas(90).path, "-v", "-arch=sm_90a", "gemm.ptx"]
+    report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
+    assert " 0 bytes spill stores" in report and "serialized" not in report
 
 
 def compile_layer(name, chip):
@@ -58,6 +76,16 @@ def test_layers_fit(name, chip):
             assert ("f8E4M3FN" in gemm.asm["ttir"]) == chip.has_fp8
 
 
+@pytest.mark.parametrize(("name", "chip"), [(n, chip) for n in MIXED for chip in ("sm_90", *MIXED[n][-1])])
+def test_integer_and_mixed_gemms_fit(name, chip, tmp_path):
+    (format, tokens, options, operand, _), chip = MIXED[name], CHIPS[chip]
+    *_, before, down, _ = layer_launches(chip, format, tokens, **options)
+    (gemm,) = compile_all([before, down] if "quantize" in before.kernel.__name__ else [down], chip)
+    assert re.search(rf"tt\.dot .*x{operand}> \* tensor<\w+x{operand}>", gemm.asm["ttir"])
+    if chip == H100:
+        check_hopper_gemm(gemm, tmp_path)
+
+
 @every_chip
 def test_grouped_mm_fits_with_transposed_weights_and_a_float32_result(chip):
     weights = ExpertWeights.dense(torch.empty(4, 1024, 512, dtype=torch.bfloat16).mT)
@@ -67,13 +95,7 @@ def test_grouped_mm_fits_with_transposed_weights_and_a_float32_result(chip):
 @pytest.mark.parametrize("name", LAYERS)
 def test_hopper_gets_pipelined_wgmma_without_spills(name, tmp_path):
     for gemm in compile_layer(name, H100):
-        assert "wgmma.mma_async" in gemm.asm["ptx"]
-        assert re.search(r"cp\.async\.cg\.shared\.global.*0x10", gemm.asm["ptx"])
-        assert re.search(r"st\.global\.v[24]", gemm.asm["ptx"])
-        (tmp_path / "gemm.ptx").write_text(gemm.asm["ptx"])
-        command = [get_ptxas(90).path, "-v", "-arch=sm_90a", "gemm.ptx"]
-        report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
-        assert " 0 bytes spill stores" in report and "serialized" not in report
+        check_hopper_gemm(gemm, tmp_path)
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)

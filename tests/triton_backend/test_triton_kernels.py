@@ -14,6 +14,7 @@ from moe_kernels.spec.problems import MatmulProblem
 from moe_kernels.spec.tokens import Grouped
 from moe_kernels.spec.weights import repack
 from moe_kernels.triton.chip import INTERPRETED, chip_of
+from moe_kernels.triton.gemm import Gemm
 from moe_kernels.triton.matmul import Matmul
 from moe_kernels.triton.plan import sort_pairs, table_entries
 from moe_kernels.triton.quantize import quantize
@@ -35,14 +36,19 @@ def chip(on):
     return chip_of(torch.device(on.device))
 
 
-def check_matmul(on, weights, sizes, activation=IDENTITY, dtype=torch.bfloat16, **other_chip):
-    """Groups of these sizes, then three rows of no group. A float32 result shows any inexact decode."""
+def check_matmul(on, weights, sizes, activation=IDENTITY, dtype=torch.bfloat16, values=None, **other_chip):
+    """Groups of these sizes, then three rows of no group. A float32 result shows any inexact decode.
+
+    `values` are weights that hold what the decoder is to give, if that is not exact.
+    """
     ends = on.tensor(sizes).cumsum(0).int()
     a = on.randn(sum(sizes) + 3, weights.shape[2], dtype=dtype, seed=7)
     out = a.new_full((len(a), weights.shape[1] // (1 + activation.gated)), torch.nan, dtype=torch.float32)
     problem = MatmulProblem(a.device, dtype, torch.float32, weights.spec(), activation)
     Matmul(problem, dataclasses.replace(chip(on), **other_chip))(Grouped(a, ends), [weights], out, None)
-    products = [oracle.project(weights, group, rows) for group, rows in enumerate(a[:-3].split(sizes))]
+    products = [
+        oracle.project(values or weights, group, rows) for group, rows in enumerate(a[:-3].split(sizes))
+    ]
     assert (
         oracle.error(out[:-3], oracle.activate(activation, torch.cat(products), weights.interleaved)) < 1e-4
     )
@@ -69,6 +75,29 @@ def test_the_tiles_of_large_layers(format):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("format", "precision", "dtype"),
+    [
+        ("int4-g32", None, torch.bfloat16),
+        ("int4-g64-zp", None, torch.float16),
+        ("int4-g128-zp", None, torch.bfloat16),
+        ("mxfp8", None, torch.bfloat16),
+        ("int8-channel", "int8", torch.bfloat16),
+        ("int8-g128", "int8", torch.float16),
+        ("int4-g128-zp", "fp8", torch.bfloat16),
+        ("mxfp4", "fp8", torch.float16),
+    ],
+    ids=str,
+)
+def test_the_tiles_of_large_integer_and_mixed_layers(format, precision, dtype):
+    options = {"routing": Routing(4), "dtype": dtype, "activation_precision": precision}
+    case = GPU.case(format, (32, 2048, 1280), **options)
+    for tokens in (2, 128, 1500):
+        x, logits = case.inputs(tokens)
+        assert torch.equal(case.check(x, logits), case.run(x, logits))
+
+
+@pytest.mark.gpu
 @pytest.mark.hopper
 def test_the_tall_fp8_tile_of_long_and_busy_experts():
     case = GPU.case("fp8-channel", (4, 4096, 4096), bias=True)
@@ -81,7 +110,7 @@ def test_the_widest_tile(on):
     check_matmul(on, weights, [150, 60], oracle.SILU, capability=80)
 
 
-@pytest.mark.parametrize("format", ["fp8-channel", "fp8-block", "nvfp4"])
+@pytest.mark.parametrize("format", ["fp8-channel", "fp8-block", "nvfp4", "mxfp8"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_a_chip_without_fp8_widens_it(on, format, dtype):
     weights = oracle.random_weights(format, 2, 72, 160, device=on.device)
@@ -99,7 +128,7 @@ def test_every_fp8_code_is_widened_exactly(on, capability):
     torch.testing.assert_close(out[0], codes.float(), rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize(("format", "byte"), [("nvfp4", 0x7F), ("mxfp4", 0xFF)])
+@pytest.mark.parametrize(("format", "byte"), [("nvfp4", 0x7F), ("mxfp4", 0xFF), ("mxfp8", 0xFF)])
 def test_a_nan_block_scale_spoils_its_row_alone(on, format, byte):
     weights = oracle.random_weights(format, 1, 8, 64, device=on.device)
     weights.scale.view(torch.uint8)[0, 3, 1] = byte
@@ -113,10 +142,106 @@ def test_negative_nvfp4_scales(on):
     check_matmul(on, weights, [5, 9])
 
 
-def test_fp16_tokens_under_mxfp4_scales_beyond_fp16(on):
-    weights = oracle.random_weights("mxfp4", 2, 72, 160, device=on.device)
+@pytest.mark.parametrize("format", ["mxfp4", "mxfp8"])
+def test_fp16_tokens_under_e8m0_scales_beyond_fp16(on, format):
+    weights = oracle.random_weights(format, 2, 72, 160, device=on.device)
     weights.scale.sub_(60)
     check_matmul(on, weights, [5, 9], dtype=torch.float16)
+
+
+@pytest.mark.parametrize(
+    ("format", "dtype", "scale_dtype", "is_rounded"),
+    [
+        ("int4-g2-zp", torch.bfloat16, torch.float32, True),
+        ("int4-g32", torch.bfloat16, torch.bfloat16, True),
+        ("int4-g64-zp", torch.float16, torch.float16, True),
+        ("int4-g32-zp", torch.float16, torch.bfloat16, False),
+        ("int4-g6", torch.bfloat16, torch.float16, False),
+        ("int4-g96-zp", torch.float16, torch.float32, False),
+        ("int4-g64", torch.float32, torch.bfloat16, False),
+        ("int4-row-zp", torch.bfloat16, torch.float16, False),
+    ],
+    ids=str,
+)
+def test_int4_of_any_group_under_scales_of_any_sign(on, format, dtype, scale_dtype, is_rounded):
+    weights = oracle.random_weights(format, 2, 72, 192, device=on.device, bias=True)
+    scale = weights.scale * on.randn(*weights.scale.shape, seed=5).round()  # a third are zero
+    weights = dataclasses.replace(weights, scale=scale.to(scale_dtype))
+    exact = torch.stack([oracle.matrix(weights, expert) for expert in range(2)])
+    rounded = ExpertWeights.dense(exact.to(dtype), weights.bias) if is_rounded else None
+    check_matmul(on, weights, [5, 9], oracle.SILU, dtype, rounded)
+
+
+def check_one_hot_tokens(on, weights, dtype, columns):
+    """Each reads a column, which has to come out exactly. `dtype` is also what is multiplied."""
+    _, n, k = weights.shape
+    tokens = torch.eye(k, device=on.device)[columns].to(dtype)
+    out, table = on.randn(len(tokens), n), on.tensor([[0, 0, len(tokens)]], torch.int32)
+    gemm = Gemm(weights.spec(), IDENTITY, dtype, chip(on))
+    gemm.launch(gemm.tile(16, None), tokens, weights, out, table).run(chip(on))
+    assert torch.equal(out.double(), oracle.matrix(weights, 0).T[columns])
+
+
+def need_fp8(on):
+    if not chip(on).has_fp8:
+        pytest.skip("this GPU has no fp8")
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, E4M3], ids=str)
+@pytest.mark.parametrize("group", [32, 128, 48])
+def test_every_int4_code_against_every_zero_point(on, group, dtype):
+    """In fp8, those above 16 take a second pass, so the others are also tried alone."""
+    if dtype == E4M3:
+        need_fp8(on)
+    row, column = torch.arange(256, device=on.device)[:, None], torch.arange(2 * group, device=on.device)
+    codes = ((row + column) % 16).byte()[None]
+    zero_point = torch.cat([row % 17, row], 1).byte()[None]
+    scale = ((row % 5 - 2.0).exp2() * on.tensor([1, -2])).half()[None]
+    weights = ExpertWeights.int4(codes[..., 0::2] | codes[..., 1::2] << 4, scale, zero_point=zero_point)
+    check_one_hot_tokens(on, weights, dtype, slice(-16, None))
+    small = dataclasses.replace(weights, zero_point=zero_point % 17)
+    check_one_hot_tokens(on, small, dtype, slice(16))
+
+
+def test_every_mxfp4_code_is_exact_in_fp8(on):
+    need_fp8(on)
+    data = torch.arange(256 * 32, device=on.device).view(1, 32, 256).mT.remainder(257).byte()
+    scale = (torch.arange(512, device=on.device) % 240 + 8).byte().view(1, 256, 2)
+    check_one_hot_tokens(on, ExpertWeights.mxfp4(data.contiguous(), scale), E4M3, slice(24, 40))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_every_mxfp8_code_is_exact(on, dtype):
+    codes = (torch.arange(256, device=on.device)[:, None] + 16 * torch.arange(64, device=on.device)) % 256
+    codes = codes.masked_fill(codes % 128 == 127, 0).byte()[None]  # NaN
+    scale = (torch.arange(512, device=on.device) % 230 + 12).byte().view(1, 256, 2)
+    check_one_hot_tokens(on, ExpertWeights.mxfp8(codes.view(E4M3), scale), dtype, slice(24, 40))
+
+
+@pytest.mark.parametrize(
+    ("format", "precision", "dtype", "operand"),
+    [
+        ("int8-channel", "int8", torch.bfloat16, "int8"),
+        ("int4-g32", "fp8", torch.float16, "float8_e4m3fn"),
+        ("int8-g48", "int8", torch.float16, "int8"),
+        ("int4-g16", "fp8", torch.bfloat16, "bfloat16"),
+        ("mxfp4", "fp8", torch.bfloat16, "float8_e4m3fn"),
+        ("int4-row-zp", "fp8", torch.bfloat16, "float8_e4m3fn"),
+    ],
+    ids=str,
+)
+def test_8_bit_activations_keep_tokens_apart(on, format, precision, dtype, operand):
+    if precision == "fp8":
+        need_fp8(on)
+    options = {"dtype": dtype, "bias": True, "activation_precision": precision, "batch_invariant": True}
+    case = on.case(format, (2, 192, 96), **options)
+    assert case.layer.explain(tokens=20).count(f" on {operand}") == 2
+    x, logits = case.inputs(20)
+    x[4] = 0
+    clean = case.check(x, logits)
+    x[0, 7], x[1, 100], x[2, 191] = torch.nan, torch.inf, -torch.inf
+    spoilt = case.run(x[:9], logits[:9])
+    assert not spoilt[:3].isfinite().any() and torch.equal(spoilt[3:], clean[3:9])
 
 
 @pytest.mark.parametrize("block", [(1, 32), (24, 40), (7, 3), (512, 512)], ids=str)
@@ -126,7 +251,7 @@ def test_any_fp8_block(on, block):
     check_matmul(on, weights, [5, 9], oracle.SILU)
 
 
-@pytest.mark.parametrize("format", ["dense", "fp8-block", "mxfp4"])
+@pytest.mark.parametrize("format", ["dense", "fp8-block", "mxfp4", "int4-g48-zp"])
 @pytest.mark.parametrize("interleaved", [False, True])
 @pytest.mark.parametrize("layout", ["transposed", "scattered"])
 def test_any_strides(on, format, interleaved, layout):
@@ -168,8 +293,7 @@ def test_the_table_covers_each_live_pair_once(on, pairs, experts, height):
 
 @pytest.mark.parametrize("width", [100, 9000])
 def test_rounding_to_fp8_in_place(on, width):
-    if not chip(on).has_fp8:
-        pytest.skip("this GPU has no fp8")
+    need_fp8(on)
     rows = (on.randn(5, width) * (3 * on.randn(5, width, seed=1)).exp()).bfloat16()
     values, scales = rows.float(), on.randn(5, 1)
     quantize(rows, None, rows.view(E4M3), scales, chip(on)).run(chip(on))
@@ -177,6 +301,14 @@ def test_rounding_to_fp8_in_place(on, width):
     exact = values / scales
     half_step = (exact.abs().log2().floor().clamp(min=-6) - 4).exp2()
     assert ((rows.view(E4M3)[:, :width].float() - exact).abs() <= 1.001 * half_step).all()
+
+
+def test_rounding_to_int8_in_place(on):
+    rows = (on.randn(5, 9000) * on.randn(5, 1, seed=1).mul(9).exp()).bfloat16()
+    values, scales = rows.double(), on.randn(5, 1)
+    quantize(rows, None, rows.view(torch.int8), scales, chip(on)).run(chip(on))
+    torch.testing.assert_close(scales.double(), values.abs().amax(1, keepdim=True) / 127, rtol=1e-6, atol=0)
+    assert ((rows.view(torch.int8)[:, :9000] - values / scales).abs() <= 0.5001).all()
 
 
 def test_float32_rows_outgrow_the_workspace_and_run_in_halves(on):

@@ -8,7 +8,7 @@ import torch
 from offline import CHIPS, empty_weights, layer_launches
 
 from moe_kernels import Routing
-from moe_kernels.triton.tiles import choose_tile, stage_bytes, tallest_tile, token_tile
+from moe_kernels.triton.tiles import choose_tile, scaled_span, stage_bytes, tallest_tile, token_tile
 
 H100 = CHIPS["sm_90"]
 
@@ -23,9 +23,11 @@ def test_the_token_tile_grows_with_the_load_on_an_expert():
 
 @pytest.mark.parametrize("chip", CHIPS.values(), ids=CHIPS)
 def test_every_tile_is_legal_and_fits(chip):
-    for format, (n, k) in itertools.product(oracle.FORMATS, [(2, 32), (200, 96), (512, 7168), (28672, 256)]):
+    formats = *oracle.FORMATS, "int4-g2-zp", "int4-row-zp", "int8-g32"
+    for format, (n, k) in itertools.product(formats, [(2, 32), (200, 96), (512, 7168), (28672, 256)]):
         weights = empty_weights(format, 1, n, k).spec()
-        operands = [torch.bfloat16, torch.float32] + [torch.float8_e4m3fn] * format.startswith("fp8")
+        low = {"fp8": [torch.float8_e4m3fn], "int8": [torch.int8]}.get(weights.traits.low_precision, [])
+        operands = [torch.bfloat16, torch.float16, torch.float32, *low]
         for operand, tokens, busy in itertools.product(operands, (16, 32, 64, 128), (1, 1000, None)):
             tile = choose_tile(
                 weights, operand, chip, min(tokens, tallest_tile(weights, operand, chip, load=1000)), busy
@@ -36,7 +38,7 @@ def test_every_tile_is_legal_and_fits(chip):
                 buffers * stage_bytes(weights, operand, tile.tokens, tile.rows, tile.depth)
                 <= chip.shared_memory
             )
-            assert tile.weights_first or not weights.block
+            assert tile.weights_first or not scaled_span(weights, operand)
 
 
 @pytest.mark.parametrize("format", oracle.FORMATS)
