@@ -164,7 +164,12 @@ def activate(activation, rows, interleaved=False):
 
 def route(routing, logits):
     """(weights, ids) for finite logits."""
-    scores = logits.double().softmax(1) if routing.scoring == "softmax" else logits.double().sigmoid()
+    z = logits.double()
+    scores = {
+        "softmax": lambda: z.softmax(1),
+        "sigmoid": z.sigmoid,
+        "sqrtsoftplus": lambda: z.logaddexp(torch.zeros_like(z)).sqrt(),
+    }[routing.scoring]()
     keys = scores if routing.bias is None else scores + routing.bias.double()
     groups = keys.unflatten(1, (routing.groups, -1))
     worth = groups.sort(descending=True).values[..., : 1 if routing.bias is None else 2].sum(2)

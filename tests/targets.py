@@ -92,8 +92,8 @@ class Case:
         return oracle.experts(x, self.w13, self.w2, weights, ids, self.activation, routing.weight_input)
 
     def check(self, x, *routed):
-        """The rounding error of one narrow fp8 token varies too much, so several calls are pooled."""
-        calls = -(-_FP8_SAMPLE // len(x)) if self.w13.format == "fp8" else 1
+        """The rounding error of one narrow 8-bit token varies too much, so several calls are pooled."""
+        calls = -(-_FP8_SAMPLE // len(x)) if self.w13.format == "fp8" or self.allowed > 0.01 else 1
         samples = [x, *(x.roll(shift, 1) for shift in range(1, calls))]
         results = [self.run(sample, *routed) for sample in samples]
         expected = [self.expected(sample, *routed) for sample in samples]

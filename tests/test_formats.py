@@ -38,12 +38,23 @@ def test_e2m1_rounds_ties_to_even_and_saturates():
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("interleaved", [False, True])
-@pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
-def test_fragments_unpack_to_the_checkpoint(format, interleaved, device):
-    weights = oracle.random_weights(format, 3, 44, 160, interleaved=interleaved, device=device)
-    restored = as_checkpoint(repack(weights)).tensors()
+@pytest.mark.parametrize(
+    ("format", "k", "for_fp8"),
+    [
+        *((format, 160, False) for format in (*oracle.GROUPED, "int4-g16-zp", "int4-g80", "int4-row-zp")),
+        *((format, 160, True) for format in ("mxfp4", "int4-row")),
+        *(("int4-g256-zp", 512, for_fp8) for for_fp8 in (False, True)),
+    ],
+)
+def test_fragments_unpack_to_the_checkpoint(format, k, for_fp8, interleaved, device):
+    weights = oracle.random_weights(format, 3, 44, k, interleaved=interleaved, device=device)
+    packed = repack(weights, for_fp8)
+    assert packed.spec() == weights.spec().repacked(for_fp8)
+    assert packed.data.shape == packed.spec().data_shape
+    restored = as_checkpoint(packed).tensors()
     assert restored.keys() == weights.tensors().keys()
     for name, tensor in weights.tensors().items():
+        assert restored[name].dtype == tensor.dtype and restored[name].is_contiguous()
         assert torch.equal(restored[name].view(torch.uint8), tensor.view(torch.uint8)), name
 
 
@@ -61,3 +72,29 @@ def test_fragments_refuse_what_they_would_round():
     for nan in (0x7F, 0xFF):
         with pytest.raises(fragments.Inexact, match="NaN"):
             repack(ExpertWeights.nvfp4(data, torch.full((1, 8, 4), nan, dtype=torch.uint8), torch.ones(1)))
+
+
+@pytest.mark.parametrize(
+    ("scale", "zero_point", "code", "outcome"),
+    [
+        (-(2.0**-24), 16, 1, fragments.LAYOUT),
+        (2.0**-25, 0, 1, fragments.BF16_LAYOUT),
+        (2.0**-120, 8, 1, r"span 2\^120"),
+        (2.0**-120, 1, 1, fragments.LAYOUT),  # whose weights are all zero
+        (0.0, 8, 1, fragments.LAYOUT),
+        (torch.nan, 8, 1, "not finite"),
+        (torch.inf, 8, 1, "not finite"),
+        (1.0, 17, 1, "a zero point above 16"),
+    ],
+)
+def test_int4_is_repacked_only_where_that_is_exact(scale, zero_point, code, outcome):
+    scales, zero_points = torch.ones(1, 8, 2), torch.full((1, 8, 2), 8, dtype=torch.uint8)
+    scales[0, 0, 0], zero_points[0, 0, 0] = scale, zero_point
+    data = torch.full((1, 8, 32), 0x11 * code, dtype=torch.uint8)
+    weights = ExpertWeights.int4(data, scales, zero_point=zero_points)
+    if outcome.startswith(fragments.LAYOUT):
+        assert repack(weights).layout == outcome
+        assert torch.equal(repack(weights).dequantize(), weights.dequantize())
+    else:
+        with pytest.raises(fragments.Inexact, match=outcome):
+            repack(weights)

@@ -6,7 +6,7 @@ work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 pip wheel --quiet --no-deps --wheel-dir "$work" "git+file://$root"
 pip install --quiet --no-deps --target "$work/site" "$work"/*.whl
-cp tests/hopper/problems.py "$work"
+cp tests/oracle.py tests/hopper/problems.py "$work"
 cd "$work"
 export PYTHONPATH="$work/site" MOE_KERNELS_CACHE="$work/cache"
 

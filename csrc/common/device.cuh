@@ -59,6 +59,13 @@ MOE_DEVICE To bit_cast(const From& from) {
   return to;
 }
 
+// Unlike fminf and fmaxf, these keep a NaN.
+MOE_DEVICE float at_most(float x, float limit) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(limit));
+  return x;
+}
+MOE_DEVICE float at_least(float x, float limit) { return -at_most(-x, -limit); }
+
 MOE_DEVICE uint32_t word(const uint4& v, int i) { return i == 0 ? v.x : i == 1 ? v.y : i == 2 ? v.z : v.w; }
 
 // Two 16-bit elements in one register, the first in its low half.

@@ -17,13 +17,6 @@ MOE_DEVICE float times_sigmoid(float x, float argument) {
   return fmaf(0.5f * x, fast_tanh(0.5f * argument), 0.5f * x);
 }
 
-// Unlike fminf and fmaxf, these keep a NaN.
-MOE_DEVICE float at_most(float x, float limit) {
-  asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(limit));
-  return x;
-}
-MOE_DEVICE float at_least(float x, float limit) { return -at_most(-x, -limit); }
-
 // `Spec` is generated for each problem (moe_kernels/cutlass/specs.py). It holds:
 //   Format                       a policy from formats/
 //   kExperts, kChannels, kK      a gated projection has two halves of kChannels rows: gate and up

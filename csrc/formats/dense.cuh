@@ -1,7 +1,7 @@
 // A weight format is a policy of every mainloop. This one, the simplest, documents the interface.
 //
-// In an MMA fragment, lane 4g + t holds rows g and g + 8. A step is 16 columns, of which a lane holds
-// four in two registers; `decode` returns those of one row.
+// In an MMA fragment, lane 4g + t holds rows g and g + 8. A step is 32 bytes of `Operand`s, of which a lane
+// holds eight in two registers; `decode` returns those of one row.
 #pragma once
 
 #include "common/device.cuh"
@@ -19,8 +19,11 @@ struct Dense {
   // `SharedRow` brings a chunk into registers; without, the tensor cores can read it as it lies.
   static constexpr int kChunkK = 64, kChunkBytes = 128;
   static constexpr bool kDecoded = false;
+  static constexpr bool kScalesSums =
+      false;  // a chunk's sums are still to be multiplied by `SharedRow::scale`
 
   // From global memory: four lanes load a unit, 64 bytes or kUnitK columns of a row, in runs of kRun each.
+  // `Operand` is then always `Element`.
   static constexpr int kUnitK = 32, kRun = 8;
 
   struct GlobalRow {

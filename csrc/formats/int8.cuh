@@ -1,12 +1,12 @@
-// Signed bytes as the checkpoint has them, widened exactly.
+// Signed bytes as the checkpoint has them: multiplied by int8 tokens, or widened exactly.
 #pragma once
 
 #include "bytewise.cuh"
 
 namespace moe {
 
-template <class Element>
-struct Int8 : Bytewise<Element, Element, Int8<Element>> {
+template <class Element, class Operand>
+struct Int8 : Bytewise<Element, Operand, Int8<Element, Operand>> {
   // kBase is a power of two whose last place is 1. A code is its low seven bits less its sign's 128, and
   // each of those, set into kBase, is exact.
   MOE_DEVICE static uint32_t widen(uint32_t four, int which) {

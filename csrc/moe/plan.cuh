@@ -28,13 +28,15 @@ struct Plan {
   int* ends;          // [experts]: where each expert's rows end
   int* progress;      // the GEMMs' counters, to be cleared
   int progress_words;
-  uint8_t* quantized;  // [tokens, hidden]: the tokens in fp8
+  uint8_t* quantized;  // [tokens, hidden]: the tokens in 8 bits
   float* token_scale;  // [tokens]
 };
 
-// One scale for the whole token: e4m3 has the range for it, and up's mainloop is spared scaling columns.
-template <class Element, int kHidden>
+// One scale for the whole token, which spares up's mainloop the scaling of columns. e4m3 has the range for
+// it, and int8 checkpoints are made for it.
+template <class Element, class Operand, int kHidden>
 MOE_DEVICE void quantize_tokens(const Plan& plan, const Element* x, const float* static_scale, int block) {
+  using Q = Quantizer<Operand>;
   constexpr int kTeams = kRouteThreads / kQuantizeThreads, kWarps = kQuantizeThreads / 32;
   __shared__ float largest_of_warp[kTeams][kWarps];
   const int team = threadIdx.x / kQuantizeThreads, member = threadIdx.x % kQuantizeThreads;
@@ -47,20 +49,20 @@ MOE_DEVICE void quantize_tokens(const Plan& plan, const Element* x, const float*
 #pragma unroll
   for (int i = 0; i < sizeof(values) / 16; ++i) {
     values[i] = __ldcg(source + min(i * kQuantizeThreads + member, kHidden / 8 - 1));
-    largest = fmaxf(largest, largest_magnitude<Element>(values[i]));
+    largest = Q::larger(largest, Q::template amax<Element>(values[i]));
   }
   largest_of_warp[team][member / 32] =
       __uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(largest)));
   asm volatile("bar.sync %0, %1;" ::"r"(1 + team), "n"(kQuantizeThreads) : "memory");
 #pragma unroll
-  for (float other : largest_of_warp[team]) largest = fmaxf(largest, other);
+  for (float other : largest_of_warp[team]) largest = Q::larger(largest, other);
 
-  const float scale = fp8_scale(largest, static_scale), inverse = __frcp_rn(scale);
+  const float scale = Q::scale(largest, static_scale), inverse = __frcp_rn(scale);
   uint2* target = reinterpret_cast<uint2*>(plan.quantized + token * kHidden);
 #pragma unroll
   for (int i = 0; i < sizeof(values) / 16; ++i)
     if (i * kQuantizeThreads + member < kHidden / 8)
-      target[i * kQuantizeThreads + member] = to_fp8<Element>(values[i], inverse);
+      target[i * kQuantizeThreads + member] = Q::template round<Element>(values[i], inverse);
   if (member == 0) plan.token_scale[token] = scale;
 }
 
@@ -135,8 +137,8 @@ struct Placer {
   }
 };
 
-// With kQuantizedHidden, the CTAs after the slices' round the tokens to fp8.
-template <class Router, class Element, int kQuantizedHidden>
+// With kQuantizedHidden, the CTAs after the slices' round the tokens to `Operand`.
+template <class Router, class Element, class Operand, int kQuantizedHidden>
 __global__ __launch_bounds__(kRouteThreads, 2) void route_kernel(const Plan plan, const RoutingArgs routing,
                                                                  const Element* x,
                                                                  const float* static_scale) {
@@ -149,7 +151,8 @@ __global__ __launch_bounds__(kRouteThreads, 2) void route_kernel(const Plan plan
   wait_for_predecessor();
   if constexpr (kQuantizedHidden > 0) {
     if (blockIdx.x >= plan.slices)
-      return quantize_tokens<Element, kQuantizedHidden>(plan, x, static_scale, blockIdx.x - plan.slices);
+      return quantize_tokens<Element, Operand, kQuantizedHidden>(plan, x, static_scale,
+                                                                 blockIdx.x - plan.slices);
   }
 
   const int first = blockIdx.x * plan.slice_tokens, last = min(first + plan.slice_tokens, plan.tokens);
@@ -189,9 +192,9 @@ __global__ __launch_bounds__(kPlaceThreads) void place_kernel(const Plan plan) {
              [&](int slice, int expert) { return __ldcg(plan.counts + slice * Router::kExperts + expert); });
 }
 
-template <class Router, class Element, int kQuantizedHidden>
+template <class Router, class Element, class Operand, int kQuantizedHidden>
 struct Planner {
-  static constexpr auto kRoute = route_kernel<Router, Element, kQuantizedHidden>;
+  static constexpr auto kRoute = route_kernel<Router, Element, Operand, kQuantizedHidden>;
   static constexpr auto kPlace = place_kernel<Router>;
 
   static void load() { allow_shared_memory(kRoute, 0), allow_shared_memory(kPlace, 0); }

@@ -14,6 +14,8 @@ struct alignas(8) Slot {
   float weight;
 };
 
+enum class Scoring { softmax, sigmoid, sqrtsoftplus };
+
 // `Spec` is generated: kExperts (local), kTopK, kWeightInput, and the fields of Python's `Routing` over
 // kLogits experts (0 if ids are always given).
 template <class Spec>
@@ -74,6 +76,12 @@ struct Router : Spec {
   }
   MOE_DEVICE static float value_of(uint32_t key) {
     return __uint_as_float(key ^ (static_cast<int>(~key) >> 31 | 0x80000000));
+  }
+
+  MOE_DEVICE static float sqrt_softplus(float x) {
+    x = fmaxf(x, 0.0f) + log1pf(expf(-fabsf(x)));
+    asm("sqrt.approx.f32 %0, %0;" : "+f"(x));  // the exact one has a call in it
+    return x;
   }
 
   // Of the first kLanes lanes, in each of them.
@@ -158,16 +166,21 @@ struct Router : Spec {
       largest = max(largest, keys[j] = exists(j) ? key_of(values[j]) : 0);
     }
 
+    constexpr bool kSoftmax = Spec::kScoring == Scoring::softmax;
     float top = 0.0f, total = 1.0f;  // of the softmax, whose denominator cancels in renormalised weights
-    if constexpr (!Spec::kSigmoid) top = value_of(__reduce_max_sync(kAllLanes, largest));
-    if constexpr (!Spec::kSigmoid && (Spec::kBias || !Spec::kRenormalize)) {
+    if constexpr (kSoftmax) top = value_of(__reduce_max_sync(kAllLanes, largest));
+    if constexpr (kSoftmax && (Spec::kBias || !Spec::kRenormalize)) {
       total = 0.0f;
 #pragma unroll
       for (int j = 0; j < kRun; ++j) total += exists(j) ? expf(values[j] - top) : 0.0f;
       total = warp_sum<32>(total);
     }
     const auto score = [&](float logit) {
-      return Spec::kSigmoid ? __fdividef(1.0f, 1.0f + expf(-logit)) : __fdividef(expf(logit - top), total);
+      switch (Spec::kScoring) {
+        case Scoring::softmax: return __fdividef(expf(logit - top), total);
+        case Scoring::sigmoid: return __fdividef(1.0f, 1.0f + expf(-logit));
+        default: return sqrt_softplus(logit);
+      }
     };
     // Without a bias the logits decide: they keep apart what the scores would round together.
     if constexpr (Spec::kBias) {

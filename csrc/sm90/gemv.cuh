@@ -211,7 +211,11 @@ class GemvWorker {
 
   // Columns 32 * index onwards of a unit, in the order in which the format's lanes hold them.
   MOE_DEVICE static uint4 token_fragments(const uint8_t* unit, int index) {
-    if constexpr (Format::kRun > 2)
+    if constexpr (Format::kRun == 4) {
+      const uint2* runs = reinterpret_cast<const uint2*>(unit + 64 * index) + lane_id() % 4;
+      return {runs[0].x, runs[0].y, runs[4].x, runs[4].y};
+    }
+    if constexpr (Format::kRun > 4)
       return *reinterpret_cast<const uint4*>(unit + lane_id() % 4 * 2 * Format::kRun + 16 * index);
     return load_matrices(unit + 64 * index + lane_id() / 8 * 16);
   }

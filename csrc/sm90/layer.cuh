@@ -29,8 +29,9 @@ template <class Router, class Up, class Down, class TiledUp, class TiledDown, cl
 struct Layer {
   static constexpr int kHidden = Up::kK, kIntermediate = Down::kK, kExperts = Router::kExperts;
   static constexpr int kDownTiles = ceil_div(kHidden, kTileRows);
-  static constexpr bool kFp8 = std::is_same_v<typename Up::Format::Operand, e4m3>;
-  using Route = Planner<Router, typename Up::Element, kFp8 * kHidden>;
+  using Operand = typename Up::Format::Operand;
+  static constexpr bool kQuantized = sizeof(Operand) == 1;
+  using Route = Planner<Router, typename Up::Element, Operand, kQuantized * kHidden>;
 
   static void load() { Route::load(), TiledUp::load(), TiledDown::load(), GemvUp::load(), GemvDown::load(); }
 
@@ -60,7 +61,7 @@ struct Layer {
 
   static void run_tiles(const LayerArgs& args, const Schedule& schedule, Scratch scratch) {
     const Plan plan = Route::template allocate<Progress>(args.tokens, scratch);
-    const size_t pairs = plan.tokens * Router::kTopK, h_bytes = pairs * kIntermediate * (kFp8 ? 1 : 2);
+    const size_t pairs = plan.tokens * Router::kTopK, h_bytes = pairs * kIntermediate * sizeof(Operand);
     auto* progress = reinterpret_cast<Progress*>(plan.progress);
     uint8_t* h = scratch.take<uint8_t>(h_bytes);
 
@@ -69,13 +70,13 @@ struct Layer {
     up.rows_done = schedule.overlap ? progress->rows_done : nullptr;
     up.done_per_row = kTileConsumers * ceil_div(Up::kRows, kTileRows);
     up.amax_stride = round_up(pairs + kExperts + 1, 2);
-    up.amax = scratch.take<bf16>(kFp8 ? up.amax_stride * ceil_div(kIntermediate, kQuantGroup) : 0);
+    up.amax = scratch.take<bf16>(kQuantized ? up.amax_stride * ceil_div(kIntermediate, kQuantGroup) : 0);
     TileArgs down = up;
     Route::run(plan, args.routing, args.x, args.w13.input_scale, args);
 
     up.weights = args.w13, up.stages_in_flight = schedule.up_stages_in_flight;
     up.tiles_taken = &progress->tiles_taken[0], up.guess_first_tile = schedule.guess_first_tile;
-    up.tokens = kFp8 ? plan.quantized : args.x, up.token_of_row = plan.token_of_row;
+    up.tokens = kQuantized ? plan.quantized : args.x, up.token_of_row = plan.token_of_row;
     up.token_scales = plan.token_scale, up.row_weights = plan.row_weight;
     up.output = h, up.static_output_scale = args.w2.input_scale;
     TiledUp::run(schedule.up_variant, up, args);

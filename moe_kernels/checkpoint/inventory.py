@@ -67,8 +67,9 @@ def stored_as(model: ModelDescription, schemes: Schemes) -> ModelDescription:
     )
 
 
-def laid_out(problem: LayerProblem, foresee: Callable[[Projection], Projection]) -> LayerProblem:
-    return dataclasses.replace(problem, w13=foresee(problem.w13), w2=foresee(problem.w2))
+def laid_out(problem: LayerProblem, foresee: Callable[[Projection, bool], Projection]) -> LayerProblem:
+    w13, w2 = (foresee(weights, problem.wants_fp8_layout) for weights in (problem.w13, problem.w2))
+    return dataclasses.replace(problem, w13=w13, w2=w2)
 
 
 def _shards(model: ModelDescription, tp: int, ep: int) -> Iterator[Pair]:

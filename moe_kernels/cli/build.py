@@ -76,7 +76,7 @@ def _units(args: argparse.Namespace) -> Iterator[Unit]:
         yield from _layer_units(model, tp=args.tp, ep=args.ep, batch_invariant=args.batch_invariant)
     for groups, k, n in args.grouped_mm:
         for posed in inventory.matmul_problems(groups, k, n, args.format or args.dtype or "bf16", dtype):
-            matmul = dataclasses.replace(posed, weights=sm90.FAMILY.foresee(posed.weights))
+            matmul = dataclasses.replace(posed, weights=sm90.FAMILY.foresee(posed.weights, False))
             support.check_matmul(matmul)
             shape = [groups, k, n] if specs.is_transposed(matmul.weights) else [groups, n, k]
             label = f"grouped_mm: {matmul.weights.format} stored as {shape}"

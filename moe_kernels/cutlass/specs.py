@@ -6,6 +6,7 @@ import torch
 
 from ..common.errors import Declined
 from ..formats.base import CHECKPOINT
+from ..formats.fragments import FP8_LAYOUT
 from ..jit.source import struct
 from ..spec.activation import Activation
 from ..spec.problems import LayerProblem
@@ -13,6 +14,7 @@ from ..spec.projection import Projection
 from ..spec.routing import Routing
 
 _TYPES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "float", None: "void"}
+_OPERANDS = {"fp8": "e4m3", "int8": "int8_t"}
 
 
 def is_transposed(weights: Projection) -> bool:
@@ -35,13 +37,27 @@ def policy(weights: Projection) -> tuple[str, str]:
     return f"formats/{header}", kind
 
 
-def projection(name: str, weights: Projection, dtype: torch.dtype, activation: Activation, fp8: bool) -> str:
-    """With `fp8`, its tokens come quantised."""
+def _policy_type(weights: Projection, dtype: torch.dtype, precision: str | None) -> str:
+    fragments = weights.traits.fragments(weights.layout)
+    return policy(weights)[1].format(
+        element=_TYPES[dtype],
+        operand=_OPERANDS[precision] if precision else _TYPES[dtype],
+        for_fp8=int(weights.layout == FP8_LAYOUT),
+        span=fragments and fragments.span(weights.k, weights.group),
+        scale=_TYPES[weights.scale_dtype],
+        zero_points=int(weights.zero_points),
+    )
+
+
+def projection(
+    name: str, weights: Projection, dtype: torch.dtype, activation: Activation, precision: str | None = None
+) -> str:
+    """With a `precision`, its tokens come quantised."""
     expert_stride, line_stride = byte_strides(weights)
     block_rows, block_k = weights.block or (1, 1)
     return struct(
         name,
-        Format=policy(weights)[1].format(element=_TYPES[dtype], operand="e4m3" if fp8 else _TYPES[dtype]),
+        Format=_policy_type(weights, dtype, precision),
         Bias=_TYPES[weights.bias_dtype],
         kExperts=weights.experts,
         kChannels=weights.n // (1 + activation.gated),
@@ -69,7 +85,7 @@ def routing(problem: LayerProblem) -> str:
         kTopK=problem.top_k,
         kWeightInput=bool(problem.weight_input),
         kLogits=routing.experts if problem.routing else 0,
-        kSigmoid=routing.scoring == "sigmoid",
+        kScoring=f"Scoring::{routing.scoring}",
         kRenormalize=bool(routing.renormalize),
         kGroups=routing.groups if grouped else 1,
         kTopGroups=routing.top_groups if grouped else 1,

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ..common.checks import check_tensor
-from .fragments import Fragments
+from .fragments import FP8_LAYOUT, Fragments
 from .scales import GROUP_SCALES, Scaling
 
 CHECKPOINT = "checkpoint"  # the layout in which weights arrive and leave
@@ -38,6 +38,7 @@ class Format:
     variants: Mapping[str, Scaling] = field(default_factory=dict)  # as `quantize` names them
     encode: Callable[[torch.Tensor, Scaling], dict[str, torch.Tensor]] | None = None  # float32 [N, K]
     repacking: Fragments | None = None  # if our CUDA kernels want another layout
+    fp8_repacking: Fragments | None = None  # and yet another, beside fp8 activations
     low_precision: str | None = None  # of activations that tensor cores can multiply its codes by
     default_precision: str = "16bit"  # of activations
     policy: tuple[str, str] | None = None  # a header in `csrc/formats/`, and its type with gaps to fill
@@ -54,7 +55,13 @@ class Format:
 
     @property
     def layouts(self) -> tuple[str, ...]:
-        return CHECKPOINT, *(self.repacking.layouts if self.repacking else ())
+        repackings = (repacking for repacking in (self.repacking, self.fp8_repacking) if repacking)
+        return CHECKPOINT, *(layout for repacking in repackings for layout in repacking.layouts)
+
+    def fragments(self, layout: str) -> Fragments | None:
+        return (
+            None if layout == CHECKPOINT else self.fp8_repacking if layout == FP8_LAYOUT else self.repacking
+        )
 
     def check(self, data: torch.Tensor, **others: Any) -> dict[str, Any]:
         """A stack's shape and tensors, as `ExpertWeights` holds them, from any form that a user may give."""

@@ -1,13 +1,15 @@
-"""The FP4 layout that tensor cores can be fed from: `csrc/formats/fp4.cuh` decodes it.
+"""The layouts that tensor cores can be fed from: `csrc/formats/fragments.cuh` reads them.
 
-`data` is uint8 `[E, ceil(N/8), ceil(K/128), bytes]`, with gate rows before up rows. A block of
-8 rows by 128 columns holds 512 bytes of codes, `[row][lane 0..3][word 0..3]`, then each row's scale
-bytes. A word is the 8 weights that one lane supplies to two MMA steps of 16 columns: four pairs,
-the first of each in its low half, with their bits placed so that one shift or multiply and one
-mask make a bf16 pair. `global_scale` is the checkpoint's; for mxfp4 it is each expert's largest scale.
+`data` is uint8 `[E, ceil(N/8), blocks along K, bytes]`, with gate rows before up rows. A block is 8 rows by
+64 bytes of codes, `[row][lane 0..3][word 0..3]`, then each row's scales, then any zero points, padded to 16
+bytes. A word is what one lane supplies to the MMAs of 16 bytes of a row, its bits placed for a quick decode.
+
+Scales are recoded to lie under a float32 `global_scale`. Formats with free groups keep `scale` and
+`zero_point` as tensors with no rows, which tell their dtype and the number of groups.
 """
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -18,32 +20,24 @@ from ..common.memory import ceil_div
 Tensors = dict[str, torch.Tensor]  # of a run of experts, by name
 
 LAYOUT = "fragments"
-BF16_LAYOUT = "fragments-bf16"  # the same, with mxfp4 scales too far apart for fp16's exponent
-ROWS, COLUMNS, CODE_BYTES = 8, 128, 512
-ILLEGAL = 255  # the spread of an expert that has a NaN scale
-# How many binades below an expert's largest mxfp4 scale a product is still exact.
-_FP16_SPREAD, _BF16_SPREAD = 24, 100
-# For each pair of a word: where in a 16-bit half its mantissa, exponent (low, high) and sign bits lie.
-# The sign of a rotated pair lies in the other half, 16 places on.
-_BITS = ((6, 7, 8, 15), (9, 10, 11, 18), (12, 13, 14, 21), (4, 0, 1, 3))
+BF16_LAYOUT = "fragments-bf16"  # the same, with scales too far apart for fp16's exponent
+FP8_LAYOUT = "fragments-fp8"  # in the order of fp8 MMAs
+ROWS, ROW_BYTES = 8, 64
+CODE_BYTES = ROWS * ROW_BYTES
+BF16_SPREAD = 100  # binades below an expert's largest scale in which a product is still exact
+ILLEGAL = 1 << 10  # the spread of an expert that cannot be recoded
+_GROUP_TENSORS = ("scale", "zero_point")
 
 
 class Inexact(ValueError):
     """The fast decode cannot represent these scales."""
 
 
-def _placements() -> list[tuple[int, int]]:
-    """(bit of a word of eight nibbles in pair order, the bit where the layout keeps it)."""
-    return [
-        (8 * pair + 4 * half + bit, (place + 16 * half) % 32)
-        for pair, places in enumerate(_BITS)
-        for half in range(2)
-        for bit, place in enumerate(places)
-    ]
-
-
 def _move_bits(words: torch.Tensor, moves: list[tuple[int, int]], out: torch.Tensor) -> None:
     """Permutes the bits of the uint8 words `[..., row, 4, 4, 4]` of blocks, through a table for each byte."""
+    if all(source == target for source, target in moves):
+        out.copy_(words)
+        return
     values = torch.arange(256, dtype=torch.int64, device="cpu")
     tables = torch.zeros(4, 256, dtype=torch.int64, device="cpu")
     for source, target in moves:
@@ -57,7 +51,7 @@ def _move_bits(words: torch.Tensor, moves: list[tuple[int, int]], out: torch.Ten
 
 
 def _to_blocks(rows: torch.Tensor, row_bytes: int) -> torch.Tensor:
-    """`[e, N, bytes]` to `[e, N/8, K/128, 8, row_bytes]`, padded with zeros."""
+    """`[e, N, bytes]` to `[e, N/8, blocks, 8, row_bytes]`, padded with zeros."""
     rows = pad(rows, (0, -rows.shape[2] % row_bytes, 0, -rows.shape[1] % ROWS))
     return rows.unflatten(2, (-1, row_bytes)).unflatten(1, (-1, ROWS)).transpose(2, 3)
 
@@ -70,58 +64,95 @@ def _words(blocks: torch.Tensor) -> torch.Tensor:
     return blocks[..., :CODE_BYTES].unflatten(3, (ROWS, 4, 4, 4))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Fragments:
-    """This layout for one format, which says how its scale bytes are recoded.
+    """One such layout of one format.
 
-    `recode` takes codes `[E, N, groups, bytes]` and their scales. It also gives each expert's spread: the
-    binades between its largest and smallest scale that matter.
+    `recode` takes a checkpoint's tensors, with the codes as bytes `[e, N, groups, bytes]`, and gives those
+    that change. It also gives each expert's spread: the binades between its largest and smallest scale that
+    matter. `restore` undoes it.
     """
 
-    group: int
-    recode: Callable[[torch.Tensor, torch.Tensor], tuple[Tensors, torch.Tensor]]
-    restore: Callable[[torch.Tensor, torch.Tensor], Tensors]
-    layouts = (LAYOUT, BF16_LAYOUT)  # the first serves wherever the others do
+    layouts: Mapping[str, int]  # the widest spread of each; the first serves wherever the others do
+    recode: Callable[[Tensors], tuple[Tensors, torch.Tensor]]
+    restore: Callable[[Tensors], Tensors]
+    columns: int = 128  # of a block
+    run: int = 1  # bytes of a lane's consecutive columns
+    places: tuple[int, ...] = tuple(range(32))  # where a word keeps each bit of those columns
+    group: int | None = None  # unless the format's groups are free
+    least_span: int = 16
+    granularity: str = "tensor"  # of `global_scale`, where the checkpoint has none
+    scale_order: tuple[int, ...] | None = None  # of a row's scale bytes in a block; its own inverse
+    illegal: str = "a NaN block scale"
 
-    def shape(self, n: int, k: int) -> tuple[int, int, int]:
-        return ceil_div(n, ROWS), ceil_div(k, COLUMNS), CODE_BYTES + ROWS * COLUMNS // self.group
+    @property
+    def layout(self) -> str:
+        return next(iter(self.layouts))
 
-    def _reordered(self, scales: torch.Tensor) -> torch.Tensor:
-        """Bytes 0 and 2 of a word, then 1 and 3, decode into one register. This is its own inverse."""
-        return scales[..., [0, 2, 1, 3, 4, 6, 5, 7][: COLUMNS // self.group]]
+    def span(self, k: int, group: int) -> int:
+        """The columns under each scale of a block. A longer group repeats its scale."""
+        return self.columns if group == k and self.group is None else math.gcd(group, self.columns)
 
-    def pack(self, tensors: Tensors, interleaved: bool) -> tuple[Tensors, torch.Tensor]:
-        groups = tensors["data"].unflatten(2, (-1, self.group // 2))
-        recoded, spreads = self.recode(groups, tensors["scale"].view(torch.uint8))
-        tensors = tensors | recoded
-        data, scale = tensors["data"].flatten(2), tensors.pop("scale")
+    def shape(self, n: int, k: int, group: int, group_bytes: int) -> tuple[int, int, int]:
+        tail = ROWS * self.columns // self.span(k, group) * group_bytes
+        return ceil_div(n, ROWS), ceil_div(k, self.columns), CODE_BYTES + tail + -tail % 16
+
+    def _fields(self, blocks: torch.Tensor, span: int, sizes: list[int]) -> list[torch.Tensor]:
+        """Views `[e, N/8, blocks, 8, bytes]` of what follows the codes, whose elements have these sizes."""
+        widths = [ROWS * self.columns // span * size for size in sizes]
+        tail = blocks[..., CODE_BYTES : CODE_BYTES + sum(widths)]
+        return [field.unflatten(3, (ROWS, -1)) for field in tail.split(widths, 3)]
+
+    def _reordered(self, field: torch.Tensor) -> torch.Tensor:
+        return field if self.scale_order is None else field[..., list(self.scale_order)]
+
+    def pack(self, tensors: Tensors, k: int, interleaved: bool) -> tuple[Tensors, torch.Tensor]:
+        n, groups = tensors["scale"].shape[1:]
+        if (span := self.span(k, k // groups)) < self.least_span:
+            raise Inexact(f"its groups of {k // groups} columns are no multiple of {self.least_span}")
+        tensors = tensors | {"data": tensors["data"].view(torch.uint8).unflatten(2, (groups, -1))}
+        recoded, spreads = self.recode(tensors)
+        tensors |= recoded
+        by_group = {name: tensors.pop(name) for name in _GROUP_TENSORS if name in tensors}
+        sizes, spans = [t.itemsize for t in by_group.values()], ceil_div(k // groups, span)
+        rows = [t.repeat_interleave(spans, 2).view(torch.uint8) for t in by_group.values()]
+        rows.append(tensors["data"].flatten(2))
         if interleaved:
-            data, scale = (torch.cat([rows[:, 0::2], rows[:, 1::2]], 1) for rows in (data, scale))
-        blocks = data.new_empty(len(data), *self.shape(data.shape[1], 2 * data.shape[2]))
-        blocks[..., CODE_BYTES:] = self._reordered(_to_blocks(scale, COLUMNS // self.group)).flatten(3)
-        # A byte is one pair of columns; a row's 64 are [word][pair][lane].
-        data = _to_blocks(data, COLUMNS // 2).unflatten(-1, (4, 4, 4)).movedim(-1, -3)
-        _move_bits(data, _placements(), _words(blocks))
-        return tensors | {"data": blocks}, spreads
+            rows = [torch.cat([part[:, 0::2], part[:, 1::2]], 1) for part in rows]
+        data = rows.pop()
+        blocks = data.new_zeros(len(data), *self.shape(n, k, k // groups, sum(sizes)))
+        for field, part in zip(self._fields(blocks, span, sizes), rows, strict=True):
+            field.copy_(self._reordered(_to_blocks(part, field.shape[-1])))
+        runs = _to_blocks(data, ROW_BYTES).unflatten(-1, (4, -1, 4, self.run))  # [word][run][lane][byte]
+        _move_bits(runs.movedim(-2, -4).flatten(-2), list(enumerate(self.places)), _words(blocks))
+        outlines = {
+            name: t.new_empty(len(t), 0, groups) for name, t in by_group.items() if self.group is None
+        }
+        return tensors | outlines | {"data": blocks}, spreads
 
     def unpack(self, tensors: Tensors, n: int, k: int, interleaved: bool) -> Tensors:
         """The checkpoint's values, and its bytes too except under nvfp4 scales that are zero or negative."""
-        tensors, blocks = dict(tensors), tensors["data"]
-        pairs = torch.empty_like(_words(blocks))
-        _move_bits(_words(blocks), [(kept, natural) for natural, kept in _placements()], pairs)
-        data = _to_rows(pairs.movedim(-3, -1).flatten(4), n, k // 2)
-        scale = self._reordered(blocks[..., CODE_BYTES:].unflatten(3, (ROWS, -1)))
-        scale = _to_rows(scale, n, k // self.group)
+        blocks, group = tensors["data"], self.group or k // tensors["scale"].shape[2]
+        dtypes = {name: tensors[name].dtype for name in _GROUP_TENSORS if name in tensors}
+        dtypes, span = dtypes or {"scale": torch.uint8}, self.span(k, group)
+        words = torch.empty_like(_words(blocks))
+        _move_bits(_words(blocks), [(kept, natural) for natural, kept in enumerate(self.places)], words)
+        runs = words.unflatten(-1, (-1, self.run)).movedim(-4, -2)
+        rows = {"data": _to_rows(runs.flatten(4), n, k * ROW_BYTES // self.columns)}
+        fields = self._fields(blocks, span, [dtype.itemsize for dtype in dtypes.values()])
+        for (name, dtype), field in zip(dtypes.items(), fields, strict=True):
+            values = self._reordered(field).contiguous().view(dtype)
+            rows[name] = _to_rows(values, n, ceil_div(k, span))[..., :: ceil_div(group, span)]
         if interleaved:
-            data, scale = (torch.stack(rows.chunk(2, 1), 2).flatten(1, 2) for rows in (data, scale))
-        restored = self.restore(scale, tensors.pop("global_scale"))
-        return tensors | restored | {"data": data}
+            rows = {name: torch.stack(part.chunk(2, 1), 2).flatten(1, 2) for name, part in rows.items()}
+        others = {name: tensor for name, tensor in tensors.items() if name != "global_scale"}
+        return others | rows | self.restore(tensors | rows)
 
     def layout_for(self, spreads: torch.Tensor) -> str:
         """Raises `Inexact` rather than round anything. Synchronises with the device."""
         spread, expert = (int(value) for value in spreads.max(0))
         if spread == ILLEGAL:
-            raise Inexact(f"expert {expert} has a NaN block scale")
-        if spread > _BF16_SPREAD:
-            raise Inexact(f"the block scales of expert {expert} span 2^{spread}, more than 2^{_BF16_SPREAD}")
-        return LAYOUT if spread <= _FP16_SPREAD else BF16_LAYOUT
+            raise Inexact(f"expert {expert} has {self.illegal}")
+        if spread > (widest := max(self.layouts.values())):
+            raise Inexact(f"the block scales of expert {expert} span 2^{spread}, more than 2^{widest}")
+        return next(layout for layout, limit in self.layouts.items() if spread <= limit)

@@ -33,5 +33,5 @@ FORMAT = Format(
     variants={"int8-channel": Scaling("channel")},
     encode=_encode,
     low_precision="int8",
-    policy=("int8.cuh", "Int8<{element}>"),
+    policy=("int8.cuh", "Int8<{element}, {operand}>"),
 )

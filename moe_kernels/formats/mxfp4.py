@@ -1,31 +1,22 @@
 """e2m1 values under a power-of-two (e8m0) scale per 32 columns."""
 
+from functools import partial
+
 import torch
 
-from . import e2m1
+from . import e2m1, microscaling
 from .base import Format
-from .fragments import ILLEGAL, Fragments, Tensors
-from .scales import Scaling, fit_e8m0, from_e8m0
+from .fragments import BF16_LAYOUT, BF16_SPREAD, FP8_LAYOUT, LAYOUT, Fragments, Tensors
+from .microscaling import GROUP
+from .scales import Scaling
 
-GROUP = 32
+_recode = partial(microscaling.recode, magnitudes=0xFF ^ e2m1.SIGNS)
+_fragments = partial(Fragments, group=GROUP, restore=microscaling.restore, scale_order=e2m1.SCALE_ORDER[:4])
 
 
 def _encode(matrix: torch.Tensor, _: Scaling) -> Tensors:
-    values, scale = fit_e8m0(matrix, GROUP, e2m1.MAX)
+    values, scale = microscaling.fit(matrix, e2m1.MAX)
     return {"data": e2m1.encode(values), "scale": scale}
-
-
-def _recode(groups: torch.Tensor, scale: torch.Tensor) -> tuple[Tensors, torch.Tensor]:
-    """Each expert's largest scale becomes its float scale, and the others count down from 254."""
-    largest = scale.amax((1, 2))
-    below = largest[:, None, None] - scale
-    spread = torch.where(largest == 255, ILLEGAL, (below * ((groups & 0x77) != 0).any(-1)).amax((1, 2)))
-    return {"data": groups, "scale": 254 - below, "global_scale": from_e8m0(largest)}, spread
-
-
-def _restore(recoded: torch.Tensor, global_scale: torch.Tensor) -> Tensors:
-    largest = (global_scale.view(torch.int32) >> 23).to(torch.uint8)
-    return {"scale": largest[:, None, None] - (254 - recoded)}
 
 
 FORMAT = Format(
@@ -36,7 +27,14 @@ FORMAT = Format(
     float_scale="global_scale",  # only once repacked
     variants={"mxfp4": Scaling()},
     encode=_encode,
-    repacking=Fragments(GROUP, _recode, _restore),
+    repacking=_fragments(layouts={LAYOUT: 24, BF16_LAYOUT: BF16_SPREAD}, recode=_recode, places=e2m1.PLACES),
+    fp8_repacking=_fragments(
+        layouts={FP8_LAYOUT: 11},  # so far down, a scaled code is still a normal e4m3
+        recode=partial(_recode, by_row=True),
+        granularity="channel",
+        run=2,
+        places=e2m1.FP8_PLACES,
+    ),
     low_precision="fp8",
-    policy=("fp4.cuh", "Fp4<{element}, 32>"),
+    policy=("fp4.cuh", "Mxfp4<{element}, {operand}, {for_fp8}>"),
 )

@@ -5,7 +5,7 @@ import torch
 from ..common.checks import FLOATS, check_tensor
 from . import e2m1
 from .base import Format
-from .fragments import ILLEGAL, Fragments, Tensors
+from .fragments import ILLEGAL, LAYOUT, Fragments, Tensors
 from .scales import E4M3_MAX, Scaling, scale_for, to_e4m3
 
 GROUP = 16
@@ -32,17 +32,18 @@ def _encode(matrix: torch.Tensor, _: Scaling) -> Tensors:
     return {"data": data, "scale": scale, "global_scale": global_scale}
 
 
-def _recode(groups: torch.Tensor, scale: torch.Tensor) -> tuple[Tensors, torch.Tensor]:
+def _recode(tensors: Tensors) -> tuple[Tensors, torch.Tensor]:
     """e4m3 as unsigned e5m3 with bias 22, in which no scale is subnormal. Its sign moves to the codes."""
-    groups, scale = groups ^ (scale >> 7)[..., None] * e2m1.SIGNS, scale & 0x7F
+    scale = tensors["scale"].view(torch.uint8)
+    groups, scale = tensors["data"] ^ (scale >> 7)[..., None] * e2m1.SIGNS, scale & 0x7F
     recoded = ((scale.view(torch.float8_e4m3fn).float() * 2**7).half().view(torch.int16) >> 7).to(torch.uint8)
     spread = (scale == 0x7F).flatten(1).any(1) * ILLEGAL
     return {"data": groups * (scale != 0)[..., None], "scale": recoded}, spread
 
 
-def _restore(recoded: torch.Tensor, global_scale: torch.Tensor) -> Tensors:
-    scale = (recoded.to(torch.int16) << 7).view(torch.float16).float() * 2**-7
-    return {"scale": scale.to(torch.float8_e4m3fn), "global_scale": global_scale}
+def _restore(tensors: Tensors) -> Tensors:
+    scale = (tensors["scale"].to(torch.int16) << 7).view(torch.float16).float() * 2**-7
+    return {"scale": scale.to(torch.float8_e4m3fn), "global_scale": tensors["global_scale"]}
 
 
 FORMAT = Format(
@@ -55,8 +56,15 @@ FORMAT = Format(
     float_scale="global_scale",
     variants={"nvfp4": Scaling("tensor")},
     encode=_encode,
-    repacking=Fragments(GROUP, _recode, _restore),
+    repacking=Fragments(
+        layouts={LAYOUT: 0},
+        recode=_recode,
+        restore=_restore,
+        places=e2m1.PLACES,
+        group=GROUP,
+        scale_order=e2m1.SCALE_ORDER,
+    ),
     low_precision="fp4",
-    policy=("fp4.cuh", "Fp4<{element}, 16>"),
+    policy=("fp4.cuh", "Nvfp4<{element}>"),
     cutlass_type="nv_float4_t<cutlass::float_e2m1_t>",
 )

@@ -28,14 +28,6 @@ def scale_for(largest: torch.Tensor, top: float) -> torch.Tensor:
     return (largest / top).clamp(min=torch.finfo(torch.float32).tiny)
 
 
-def fit_e8m0(matrix: torch.Tensor, group: int, top: float) -> tuple[torch.Tensor, torch.Tensor]:
-    """The matrix under the smallest power of two, for each group, that keeps it within `top`; and those."""
-    groups = matrix.unflatten(1, (-1, group))
-    bits = scale_for(groups.abs().amax(-1), top).view(torch.int32)
-    scale = (bits + 0x7FFFFF >> 23).to(torch.uint8)
-    return (groups / from_e8m0(scale)[..., None]).flatten(1), scale
-
-
 class GroupScale(NamedTuple):
     dtypes: tuple[torch.dtype, ...]  # in which it may be given; a byte is kept as the first
     decode: Callable[[torch.Tensor], torch.Tensor]

@@ -8,6 +8,7 @@ from torch.nn.functional import grouped_mm, linear
 
 from ..layer import FusedMoE
 from ..reference.activation import activate
+from ..reference.routing import SCORES
 from ..spec.routing import Routing
 from ..spec.switches import switch
 from ..spec.weights import ExpertWeights, decode
@@ -48,8 +49,7 @@ def _route(routing: Routing, logits: torch.Tensor) -> tuple[torch.Tensor, torch.
     """With `topk`, as models do where they can: it is faster than the stable sort that settles ties."""
     if routing.bias is not None or routing.top_groups < routing.groups:
         return routing(logits)
-    scores = logits.float().softmax(1) if routing.scoring == "softmax" else logits.float().sigmoid()
-    weights, ids = scores.topk(routing.top_k)
+    weights, ids = SCORES[routing.scoring](logits.float()).topk(routing.top_k)
     weights = weights / weights.sum(1, keepdim=True) if routing.renormalize else weights
     return (weights if routing.scale == 1 else weights * routing.scale), ids
 

@@ -1,12 +1,20 @@
 """`Routing` in PyTorch operations, with no host synchronisation."""
 
 import math
+from collections.abc import Callable
 
 import torch
+from torch.nn.functional import softplus
 
 from ..spec.problems import LayerProblem
 from ..spec.routing import RoutingSpec
 from ..spec.tokens import Chosen, Scored
+
+SCORES: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "softmax": lambda logits: logits.softmax(-1),
+    "sigmoid": torch.sigmoid,
+    "sqrtsoftplus": lambda logits: softplus(logits).sqrt(),
+}
 
 
 def _best(keys: torch.Tensor, count: int) -> torch.Tensor:
@@ -22,7 +30,7 @@ def route(
     spec: RoutingSpec, logits: torch.Tensor, bias: torch.Tensor | None
 ) -> tuple[torch.Tensor, torch.Tensor]:
     logits = logits.float().nan_to_num(torch.finfo(torch.float32).min)  # padding rows get finite weights
-    scores = logits.softmax(-1) if spec.scoring == "softmax" else logits.sigmoid()
+    scores = SCORES[spec.scoring](logits)
     # Scores rise with logits, which keep apart what the scores would round together.
     keys = _nan_last(logits if bias is None else scores + bias)
     if spec.top_groups < spec.groups:

@@ -16,8 +16,9 @@ from ..common.checks import check_choice
 from ..common.errors import Declined, FallbackWarning
 from ..common.memory import made_current
 from ..formats.base import CHECKPOINT
+from ..formats.fragments import FP8_LAYOUT
 from ..spec.family import Family
-from ..spec.problems import LayerProblem
+from ..spec.problems import PRECISIONS, LayerProblem, input_precision
 from ..spec.weights import ExpertWeights, as_checkpoint
 from . import tuned
 
@@ -138,19 +139,32 @@ def prepare_layer(
 ) -> Choice[tuple[ExpertWeights, ExpertWeights]]:
     """Both projections in the layout of the first family that serves the whole layer."""
 
+    def prepared(family: Family, for_fp8: bool) -> tuple[ExpertWeights, ExpertWeights]:
+        up, down = (family.prepare(as_checkpoint(weights), for_fp8)._loaded() for weights in (w13, w2))
+        _build(dataclasses.replace(problem, w13=up.spec(), w2=down.spec()), family)
+        return up, down
+
     def ask(backend: str, family: Family) -> tuple[ExpertWeights, ExpertWeights]:
-        if backend != "torch" and CHECKPOINT not in (w13.layout, w2.layout):  # torch reads any, but slowly
+        is_ready = CHECKPOINT not in (w13.layout, w2.layout) and problem.wants_fp8_layout == (
+            w2.layout == FP8_LAYOUT
+        )
+        if is_ready and backend != "torch":  # which reads any, but slowly
             with contextlib.suppress(Declined):
                 _build(problem, family)
                 return w13, w2
-        up, down = (family.prepare(as_checkpoint(weights))._loaded() for weights in (w13, w2))
-        _build(dataclasses.replace(problem, w13=up.spec(), w2=down.spec()), family)
-        return up, down
+        if problem.wants_fp8_layout:
+            with contextlib.suppress(Declined):  # that layout holds a narrower range of scales
+                return prepared(family, for_fp8=True)
+        return prepared(family, for_fp8=False)
 
     return first(request, LayerProblem, problem.device, ask)
 
 
-def prepare_weights(weights: ExpertWeights, backend: str) -> ExpertWeights:
-    """`backend` is as the user gave it."""
-    plain = as_checkpoint(weights)
-    return first(resolve(backend), LayerProblem, plain.device, lambda _, family: family.prepare(plain)).served
+def prepare_weights(weights: ExpertWeights, backend: str, precision: str | None) -> ExpertWeights:
+    """The options are as the user gave them."""
+    check_choice("activation_precision", precision, (None, *PRECISIONS))
+    plain, for_fp8 = as_checkpoint(weights), input_precision(precision or "16bit", weights.format) == "fp8"
+    choice = first(
+        resolve(backend), LayerProblem, plain.device, lambda _, family: family.prepare(plain, for_fp8)
+    )
+    return choice.served

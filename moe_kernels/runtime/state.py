@@ -14,6 +14,7 @@ from ..common.checks import FLOATS, check_tensor, check_type
 from ..common.errors import Declined
 from ..common.memory import has_values
 from ..formats.base import CHECKPOINT, TENSOR_NAMES
+from ..formats.fragments import FP8_LAYOUT
 from ..spec.problems import Options, layer_problem
 from ..spec.routing import Routing
 from ..spec.stored import may_overlap
@@ -273,10 +274,14 @@ class ExpertState(LoadsWhole):
         if old.layout == CHECKPOINT:
             return new
         cure = "nothing was loaded; build a new layer, or pass assign=True, and capture any graphs again"
+        for_fp8 = old.layout == FP8_LAYOUT
         try:
-            new = new.prepare(backend=self._backend)
+            new = new.prepare(backend=self._backend, activation_precision="fp8" if for_fp8 else None)
         except Declined as reason:
             raise Declined(f"the new weights need another back end ({reason}): {cure}") from reason
-        if new.layout not in (old.layout, old.spec().repacked().layout):  # which serves wherever another does
+        if new.layout not in (
+            old.layout,
+            old.spec().repacked(for_fp8).layout,
+        ):  # which serves wherever another does
             raise Declined(f"the new weights need the {new.layout} layout, not {old.layout}: {cure}")
         return new

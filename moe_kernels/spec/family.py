@@ -33,5 +33,6 @@ class Family:
     kernels: Mapping[type, Callable[[Any], Any]]  # by the type of a problem: builds its kernel
     wrong_chip: Callable[[torch.device], str | None] = lambda device: None  # the reason, if it is
     check: Callable[[Any], object] = lambda problem: None  # before a build; needs no GPU
-    prepare: Callable[[ExpertWeights], ExpertWeights] = lambda weights: weights  # from the checkpoint layout
-    foresee: Callable[[Projection], Projection] = lambda projection: projection  # what `prepare` will give
+    # From the checkpoint layout, and whether it is for fp8 activations. `foresee` tells what that will give.
+    prepare: Callable[[ExpertWeights, bool], ExpertWeights] = lambda weights, for_fp8: weights
+    foresee: Callable[[Projection, bool], Projection] = lambda projection, for_fp8: projection

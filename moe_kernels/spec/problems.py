@@ -45,6 +45,17 @@ class LayerProblem:
     def input_precision(self, weights: Projection) -> str | None:
         return input_precision(self.precision, weights.format)
 
+    @property
+    def wants_fp8_layout(self) -> bool:
+        """Whether both projections can take fp8 activations, and one is repacked for them."""
+        both = self.w13, self.w2
+        repacked = [weights.has_fp8_layout for weights in both if weights.traits.repacking]
+        return (
+            all(self.input_precision(weights) == "fp8" for weights in both)
+            and any(repacked)
+            and all(repacked)
+        )
+
     def __str__(self) -> str:
         w2, format = self.w2, self.w2.traits
         scales = f" ({self.w13.granularity} scales)" * (format.float_scale in format.tensors)

@@ -8,7 +8,8 @@ import torch
 
 from .. import formats
 from ..common.checks import check_choice
-from ..formats.base import CHECKPOINT, Format
+from ..formats.base import Format
+from ..formats.fragments import Fragments
 
 
 @dataclass(frozen=True)
@@ -52,19 +53,30 @@ class Projection:
 
     @property
     def data_shape(self) -> tuple[int, ...]:
-        if self.layout == CHECKPOINT or self.traits.repacking is None:
+        if (fragments := self.traits.fragments(self.layout)) is None:
             return self.experts, self.n, self.k // self.traits.packing
-        return self.experts, *self.traits.repacking.shape(self.n, self.k)
+        group_bytes = (self.scale_dtype or torch.uint8).itemsize + self.zero_points
+        return self.experts, *fragments.shape(self.n, self.k, self.group, group_bytes)
+
+    @property
+    def has_fp8_layout(self) -> bool:
+        fragments = self.traits.fp8_repacking
+        return fragments is not None and fragments.span(self.k, self.group) >= fragments.least_span
+
+    def repacking(self, for_fp8: bool) -> Fragments | None:
+        return self.traits.fp8_repacking if for_fp8 and self.has_fp8_layout else self.traits.repacking
 
     def replace(self, **changes: Any) -> "Projection":
         return dataclasses.replace(self, **changes)
 
-    def repacked(self) -> "Projection":
+    def repacked(self, for_fp8: bool = False) -> "Projection":
         """What `weights.repack` leads to, if the scales are like a real model's."""
-        if (repacking := self.traits.repacking) is None:
+        if (fragments := self.repacking(for_fp8)) is None:
             return self
-        granularity = self.granularity or "tensor"
-        return self.replace(layout=repacking.layouts[0], strides=(), aligned=True, granularity=granularity)
+        granularity = self.granularity or fragments.granularity
+        return self.replace(
+            layout=fragments.layout, dtype=torch.uint8, strides=(), aligned=True, granularity=granularity
+        )
 
     def transposed(self) -> "Projection":
         """Stored as `[E, K, N]`."""

@@ -47,7 +47,7 @@ class Routing:
 
     def __post_init__(self) -> None:
         check_count("top_k", self.top_k, MAX_TOP_K)
-        check_choice("scoring", self.scoring, ("softmax", "sigmoid"))
+        check_choice("scoring", self.scoring, ("softmax", "sigmoid", "sqrtsoftplus"))
         check_count("groups", self.groups, MAX_EXPERTS)
         check_count("top_groups", self.top_groups, self.groups)
         object.__setattr__(self, "renormalize", switch("renormalize", self.renormalize))

@@ -17,7 +17,7 @@ from .weights import ExpertWeights
 def check_stored(name: str, weights: ExpertWeights) -> None:
     spec, device = weights.spec(), weights.device
     format, (experts, n, k) = spec.traits, spec.shape
-    dtypes = format.dtypes if spec.layout == CHECKPOINT else format.dtypes[-1:]
+    dtypes = format.dtypes if spec.layout == CHECKPOINT else (torch.uint8,)
     check_tensor(f"{name}_data", weights.data, dtypes, spec.data_shape)
     if format.group_scale is not None and spec.layout == CHECKPOINT:
         dtypes, shape = GROUP_SCALES[format.group_scale].dtypes, (experts, n, k // spec.group)

@@ -218,11 +218,14 @@ class ExpertWeights:
             values[expert] = decode(self, expert)
         return values
 
-    def prepare(self, *, backend: str = "auto") -> "ExpertWeights":
-        """The same values in the layout that `backend` reads fastest, which may be this one."""
+    def prepare(self, *, backend: str = "auto", activation_precision: str | None = None) -> "ExpertWeights":
+        """The same values in the layout that `backend` reads fastest, which may be this one.
+
+        int4 and mxfp4 have a layout for fp8 activations, which serves only the calls that allow those.
+        """
         from ..runtime.dispatch import prepare_weights
 
-        return prepare_weights(self, backend)
+        return prepare_weights(self, backend, activation_precision)
 
     def _by_experts(self, relay: Callable[["ExpertWeights"], "ExpertWeights"]) -> "ExpertWeights":
         """Changes the layout a few experts at a time. The bias is shared."""
@@ -295,7 +298,7 @@ class ExpertWeights:
 def allocate(projection: Projection) -> ExpertWeights:
     """Such weights in the checkpoint layout, on the default device, with garbage for values."""
     if projection.layout != CHECKPOINT:
-        projection = projection.replace(layout=CHECKPOINT, strides=())
+        projection = projection.replace(layout=CHECKPOINT, dtype=projection.traits.dtypes[-1], strides=())
     format, (experts, n, k) = projection.traits, projection.shape
     tensors = {"data": torch.empty_strided(projection.data_shape, projection.strides, dtype=projection.dtype)}
     if format.group_scale is not None:
@@ -333,16 +336,16 @@ def _laid_out(weights: ExpertWeights, layout: str, tensors: dict[str, Any]) -> E
     return dataclasses.replace(weights, layout=layout, **facts)
 
 
-def repack(weights: ExpertWeights) -> ExpertWeights:
+def repack(weights: ExpertWeights, for_fp8: bool = False) -> ExpertWeights:
     """From the checkpoint layout to that of our CUDA kernels, if they differ. May raise `Inexact`."""
-    if (repacking := traits(weights.format).repacking) is None:
+    if (repacking := weights.spec().repacking(for_fp8)) is None:
         return weights
     spreads = []
 
     def pack(some: ExpertWeights) -> ExpertWeights:
-        tensors, spread = repacking.pack(some.tensors(), some.interleaved)
+        tensors, spread = repacking.pack(some.tensors(), some.shape[2], some.interleaved)
         spreads.append(spread)
-        return _laid_out(some, repacking.layouts[0], tensors)
+        return _laid_out(some, repacking.layout, tensors)
 
     packed = weights._by_experts(pack)
     return dataclasses.replace(packed, layout=repacking.layout_for(torch.cat(spreads)))
@@ -350,9 +353,8 @@ def repack(weights: ExpertWeights) -> ExpertWeights:
 
 def as_checkpoint(weights: ExpertWeights) -> ExpertWeights:
     """Undoes any repacking."""
-    repacking = traits(weights.format).repacking
     check_choice("layout", weights.layout, traits(weights.format).layouts)
-    if weights.layout == CHECKPOINT or repacking is None:
+    if (repacking := traits(weights.format).fragments(weights.layout)) is None:
         return weights
     _, n, k = weights.shape
     unpack = partial(repacking.unpack, n=n, k=k, interleaved=weights.interleaved)

@@ -61,6 +61,13 @@ def _drop_groups(keys: tl.tensor, ROUTING: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _sqrt_softplus(x: tl.tensor) -> tl.tensor:
+    e = tl.exp(-tl.abs(x))
+    log1p = tl.where(e < 2**-5, e * (1 - e * (0.5 - e * (1 / 3 - e / 4))), tl.log(1 + e))  # 1 + e rounds
+    return tl.sqrt(tl.maximum(x, 0.0) + log1p)
+
+
+@triton.jit
 def _top_k(
     logits: tl.tensor,
     bias: tl.tensor,
@@ -84,8 +91,10 @@ def _top_k(
     if ROUTING.scoring == "softmax":
         scores = tl.exp(x - tl.max(x, 1, keep_dims=True))
         scores /= tl.sum(scores, 1, keep_dims=True)
-    else:
+    elif ROUTING.scoring == "sigmoid":
         scores = tl.sigmoid(x)
+    else:
+        scores = _sqrt_softplus(x)
     if ROUTING.has_bias:  # without one the logits rank, and keep apart what scores would round together
         x = scores + widen(tl.load(bias + expert, real))
     keys = tl.where(real, _to_key(x), _OUT)

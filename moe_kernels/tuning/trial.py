@@ -16,6 +16,8 @@ from .. import measure
 from ..common.errors import Declined
 from ..common.memory import made_current
 from ..formats.base import CHECKPOINT
+from ..formats.fragments import FP8_LAYOUT
+from ..formats.scales import Scaling
 from ..measure.timing import Inputs
 from ..reference.routing import route
 from ..runtime import dispatch
@@ -30,17 +32,21 @@ from ..spec.weights import ExpertWeights, allocate, repack
 def seeded_weights(spec: Projection, device: torch.device) -> ExpertWeights:
     """Weights of this `spec()` that keep the variance of their input."""
     format, std = spec.traits, spec.k**-0.5
+    scaling = next(iter(format.variants.values()), Scaling())
+    if format.has_free_groups:
+        scaling = Scaling("block", (1, spec.group))
     with device:
         weights = allocate(spec)
         for expert in range(spec.experts):
             parts = {"data": std * torch.randn(spec.n, spec.k), "bias": 0.1 * torch.randn(spec.n)}
+            parts |= {"input_scale": torch.tensor(0.1), "zero_point": torch.tensor(format.zero_point)}
             if format.encode is not None:
-                parts |= format.encode(parts["data"], next(iter(format.variants.values())))
+                parts |= format.encode(parts["data"], scaling)
             for name, stack in weights.tensors().items():
                 if name == format.float_scale:  # of any granularity
                     parts[name] = parts[name].mean() * (0.5 + torch.rand(stack.shape[1:]))
-                stack[expert] = 0.1 if name == "input_scale" else parts[name]
-    return weights if spec.layout == CHECKPOINT else repack(weights)
+                stack[expert] = parts[name]
+    return weights if spec.layout == CHECKPOINT else repack(weights, spec.layout == FP8_LAYOUT)
 
 
 class Bench:

@@ -126,3 +126,13 @@ def test_numbers_of_experts(target, experts, top_k):
         case.check(x, logits)
         if target.device == "cuda" or tokens * top_k < 100:
             case.check(x, random_logits)
+
+
+@pytest.mark.parametrize("biased", [False, True])
+def test_sqrt_softplus_far_from_zero(target, biased):
+    bias = 0.01 * target.randn(8) if biased else None
+    case = target.case(routing=Routing(2, scoring="sqrtsoftplus", bias=bias, scale=1.5))
+    for tokens in TOKENS:
+        x, logits = case.inputs(tokens)
+        for shift in (0, -4, -30, 200):
+            case.check(x, logits + shift)

@@ -15,16 +15,16 @@ from moe_kernels.common.errors import Declined
 from moe_kernels.formats import fragments
 from moe_kernels.spec.weights import repack
 
-SOME_FORMATS = formats("dense", "fp8-block", "nvfp4", "mxfp4")
+SOME_FORMATS = formats("dense", "fp8-block", "nvfp4", "mxfp4", "int4-g32", "mxfp8")
 
 
 @pytest.fixture(autouse=True)
 def repacking_on_the_cpu(monkeypatch):
-    """The torch back end reads any layout. Have it repack FP4 as `cutlass` does."""
+    """The torch back end reads any layout. Have it repack as `cutlass` does."""
 
-    def prepare(weights):
+    def prepare(weights, for_fp8):
         try:
-            return repack(weights)
+            return repack(weights, for_fp8)
         except fragments.Inexact as reason:
             raise Declined(str(reason)) from reason
 

@@ -49,7 +49,7 @@ def layers(draw):
     top_groups = draw(st.integers(1, groups))
     routing = Routing(
         draw(st.integers(1, min(4, top_groups * size))),
-        scoring=draw(st.sampled_from(["softmax", "sigmoid"])),
+        scoring=draw(st.sampled_from(["softmax", "sigmoid", "sqrtsoftplus"])),
         renormalize=draw(st.booleans()),
         groups=groups,
         top_groups=top_groups,

@@ -2,36 +2,31 @@
 
 import dataclasses
 
+import oracle
 import torch
 
-from moe_kernels import Activation, ExpertWeights, Routing
+from moe_kernels import Activation, Routing
 from moe_kernels.spec.problems import LayerProblem, MatmulProblem
-from moe_kernels.spec.weights import repack
 
 GPU = torch.device("cuda", 0)
 SILU, IDENTITY = Activation("silu"), Activation("identity", gated=False)
 
 
-def weights(format, experts, n, k, dtype=torch.bfloat16, bias=False):
-    data, biases = torch.zeros(1, n, k, dtype=dtype), torch.zeros(1, n, dtype=dtype) if bias else None
-    one = (
-        ExpertWeights.dense(data, biases)
-        if format == "dense"
-        else ExpertWeights.quantize(data, format, biases)
-    )
-    one = repack(one)
-    return dataclasses.replace(one.spec(), experts=experts)
+def weights(format, experts, n, k, dtype=torch.bfloat16, bias=False, for_fp8=False):
+    one = oracle.random_weights(format, 1, 16, k, dtype=dtype, bias=bias).spec()
+    return one.replace(experts=experts, n=n, strides=()).repacked(for_fp8)
 
 
 def layer(
     format, experts, hidden, intermediate, top_k, *, dtype=torch.bfloat16, bias=False, routing=None, **changes
 ):
     activation = changes.pop("activation", SILU)
+    options = dtype, bias, changes.get("precision") == "fp8"
     problem = LayerProblem(
         GPU,
         dtype,
-        weights(format, experts, (1 + activation.gated) * intermediate, hidden, dtype, bias),
-        weights(format, experts, hidden, intermediate, dtype, bias),
+        weights(format, experts, (1 + activation.gated) * intermediate, hidden, *options),
+        weights(format, experts, hidden, intermediate, *options),
         activation,
         top_k,
         (routing or Routing(top_k)).spec(experts),

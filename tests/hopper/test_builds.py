@@ -92,5 +92,5 @@ def test_a_layer_builds_without_spills_or_serialised_wgmma(name, tmp_path):
 @pytest.mark.slow
 def test_a_transposed_matmul_builds_without_spills_or_serialised_wgmma(tmp_path):
     spec = dataclasses.replace(problems.weights("dense", 8, 512, 2048), strides=(512 * 2048, 1, 512))
-    built = tilings(spec, fp8=False)
+    built = tilings(spec, None)
     check_build(source.matmul_source(problems.matmul(spec), built), tmp_path, len(built))

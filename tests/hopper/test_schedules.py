@@ -28,6 +28,15 @@ LAYERS = {
     "int8": ("int8-channel", {"bias": True, "interleaved": True}),
     "nvfp4": ("nvfp4", {"dtype": torch.float16}),
     "mxfp4": ("mxfp4", {"bias": True, "interleaved": True, "activation": Activation("swiglu_oai")}),
+    "mxfp4-fp8": ("mxfp4", {"activation_precision": "fp8", "bias": True, "interleaved": True}),
+    "mxfp8": ("mxfp8", {"interleaved": True}),
+    "int8-int8": ("int8-channel", {"activation_precision": "int8", "bias": True}),
+    "int4": ("int4-g32", {"interleaved": True}),
+    "int4-zero-points": ("int4-g64-zp", {"dtype": torch.float16, "bias": True}),
+    "int4-fp8": (
+        "int4-row-zp",
+        {"activation_precision": "fp8", "activation": Activation("relu", gated=False)},
+    ),
 }
 
 

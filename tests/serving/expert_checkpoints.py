@@ -132,7 +132,7 @@ def inputs(tokens, seed=0):
 
 def repack_fp4(monkeypatch):
     """Has the torch back end, which reads every layout, keep FP4 as the cutlass one does."""
-    monkeypatch.setattr(reference.FAMILY, "prepare", lambda w: repack(w))
+    monkeypatch.setattr(reference.FAMILY, "prepare", repack)
 
 
 def held_bytes(layer):

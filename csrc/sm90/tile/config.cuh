@@ -35,8 +35,8 @@ struct TileArgs {
   int* tiles_taken;  // deals tiles on demand; null deals them in turn
   int* rows_done;    // [experts], from up to down; null makes down wait for all of up
   int done_per_row;  // what a finished row has added to it
-  // With fp8 tokens, from up to down: the largest magnitude of each 128 channels of h, which 448 stands for.
-  // [channels / 128, amax_stride], at `first_amax`.
+  // With 8-bit tokens, from up to down: the amax of each 128 channels of h, which the largest code stands
+  // for. [channels / 128, amax_stride], at `first_amax`.
   bf16* amax;
   int amax_stride;
 
@@ -75,11 +75,11 @@ struct TileConfig {
   static constexpr int kWeightTiles = ceil_div(P::kChannels, kTileChannels);
   static constexpr int kBlocks = ceil_div(P::kK, Format::kChunkK) / kSplits;  // stages that a tile takes
 
-  static constexpr bool kFp8 = std::is_same_v<Operand, e4m3>;
-  static constexpr bool kGather = kRole == Role::up, kQuantizeOutput = kGather && kFp8;
+  static constexpr bool kQuantized = sizeof(Operand) == 1;
+  static constexpr bool kGather = kRole == Role::up, kQuantizeOutput = kGather && kQuantized;
   // An amax comes with every stage, and the other scales of tokens with a tile's last.
-  static constexpr bool kStageAmax = kRole == Role::down && kFp8;
-  static constexpr bool kTokenScales = kRole == Role::up && kFp8;
+  static constexpr bool kStageAmax = kRole == Role::down && kQuantized;
+  static constexpr bool kTokenScales = kRole == Role::up && kQuantized;
   static constexpr bool kRowWeights = [] {
     if constexpr (kRole == Role::up) return Router::kWeightInput;
     return false;
@@ -87,7 +87,10 @@ struct TileConfig {
   // The tensor cores sum only kPromoteK columns before fp32 takes over: where scales change along K, and
   // in fp8, whose truncating sums lose over 6% of a layer's result at K = 4096 if nothing cancels. One
   // unscaled block must not be promoted: that is a plain copy, which ptxas 13.0 moves past the next wgmma.
-  static constexpr bool kPromote = P::kBlockScales || kStageAmax || (kFp8 && kBlocks > 1);
+  // Sums of int8 are exact until they overflow.
+  static constexpr int kBlocksInOneSum = std::is_same_v<Operand, e4m3> ? 1 : kQuantized ? 1024 : kBlocks;
+  static constexpr bool kPromote =
+      P::kBlockScales || Format::kScalesSums || kStageAmax || kBlocks > kBlocksInOneSum;
   static constexpr int kPromoteK =
       P::kBlockScales && P::kBlockK < Format::kChunkK ? P::kBlockK : Format::kChunkK;
   static constexpr int kPromotions = Format::kChunkK / kPromoteK;

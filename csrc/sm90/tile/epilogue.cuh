@@ -12,7 +12,8 @@ namespace moe {
 template <class C>
 struct Epilogue {
   using P = typename C::P;
-  // On the way to fp8, bf16 has the range that fp16 might lack.
+  using Q = Quantizer<typename C::Operand>;
+  // On the way to 8 bits, bf16 has the range that fp16 might lack.
   using Staged = std::conditional_t<C::kQuantizeOutput, bf16, typename P::Element>;
 
   const TileArgs& args;
@@ -24,7 +25,7 @@ struct Epilogue {
 
   // Called before the mainloop, which hides the loads.
   MOE_DEVICE void prefetch(const Tile& tile) {
-    const float amax_unit = C::kStageAmax ? fp8_scale(1.0f, args.weights.input_scale) : 1.0f;
+    const float amax_unit = C::kStageAmax ? Q::scale(1.0f, args.weights.input_scale) : 1.0f;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int channel = C::first_channel(tile, i / 2) + 16 * warp + i % 2 * 8 + lane_id() / 4;
@@ -139,7 +140,7 @@ struct Epilogue {
     if (leads()) cute::tma_store_arrive();
   }
 
-  // A subtile is one group of fp8 scales. Eight lanes share a token, 16 channels each.
+  // A subtile is one group of scales. Eight lanes share a token, 16 channels each.
   MOE_DEVICE void quantize_out(const Tile& tile, int first) const {
     static_assert(C::kSubtileRows == kQuantGroup);
     sync_both_consumers();
@@ -149,14 +150,15 @@ struct Epilogue {
       const int channel = C::first_channel(tile, atom) + 16 * part;
       const uint4 low = staged(part / 4, atom, token, part % 4 * 2),
                   high = staged(part / 4, atom, token, part % 4 * 2 + 1);
-      float largest =
-          channel < P::kChannels ? fmaxf(largest_magnitude<bf16>(low), largest_magnitude<bf16>(high)) : 0.0f;
+      float largest = channel < P::kChannels
+                          ? Q::larger(Q::template amax<bf16>(low), Q::template amax<bf16>(high))
+                          : 0.0f;
 #pragma unroll
       for (int distance = 1; distance < 8; distance *= 2)
-        largest = fmaxf(largest, __shfl_xor_sync(kAllLanes, largest, distance));
+        largest = Q::larger(largest, __shfl_xor_sync(kAllLanes, largest, distance));
       if (first + token >= tile.rows || channel >= P::kChannels) continue;
-      const float scale = fp8_scale(largest, args.static_output_scale), inverse = __fdividef(1.0f, scale);
-      const uint2 rounded[] = {to_fp8<bf16>(low, inverse), to_fp8<bf16>(high, inverse)};
+      const float scale = Q::scale(largest, args.static_output_scale), inverse = __fdividef(1.0f, scale);
+      const uint2 rounded[] = {Q::template round<bf16>(low, inverse), Q::template round<bf16>(high, inverse)};
       *reinterpret_cast<uint4*>(args.output + int64_t{row} * P::kChannels + channel) =
           bit_cast<uint4>(rounded);
       if (part == 0)

@@ -10,6 +10,7 @@ template <class C>
 struct Mainloop {
   using P = typename C::P;
   using Format = typename C::Format;
+  using Sum = typename Wgmma<typename C::Operand, 8>::Sum;  // as the tensor cores keep it
 
   static constexpr int kSteps = 4 * C::kPanels;  // wgmmas for each atom and stage
 
@@ -25,9 +26,13 @@ struct Mainloop {
       if (rows > kWidth) return run<kNext>(rows, finish);
     }
     float sums[2][kWidth / 2] = {};
-    if constexpr (C::kPromote)
+    if constexpr (C::kPromote && Format::kDecoded && C::kQuantized && kWidth <= 96)
+      decode_and_promote<kWidth>(sums);
+    else if constexpr (C::kPromote)
       promote<kWidth>(sums);
-    else if constexpr (Format::kDecoded && kWidth <= 16)
+    else if constexpr (std::is_same_v<Sum, int>)
+      accumulate_integers<kWidth>(sums);
+    else if constexpr (Format::kDecoded && !C::kQuantized && kWidth <= 16)
       decode_for_few<kWidth>(sums);
     else if constexpr (Format::kDecoded)
       decode_and_accumulate<kWidth>(sums);
@@ -113,7 +118,8 @@ struct Mainloop {
   }
 
   // Of this lane's row, g or g + 8.
-  MOE_DEVICE float block_scale(int part, int subtile, int below) const {
+  MOE_DEVICE float block_scale(const Atom& atom, int part, int subtile, int below) const {
+    if constexpr (Format::kScalesSums) return (below ? atom.bottom : atom.top).scale();
     const int index =
         C::kScaleRows > 1 ? 8 * subtile + warp : 16 * (8 * subtile + warp) + below + lane_id() / 4;
     return P::kBlockScales ? shared.scales[stage.index].weights[part][index] : 1.0f;
@@ -121,7 +127,7 @@ struct Mainloop {
 
   // One batch of wgmmas: kCount steps of both atoms.
   template <int kWidth, int kCount>
-  MOE_DEVICE void issue(const Atom (&atoms)[2], int first, float (&sums)[2][kWidth / 2]) const {
+  MOE_DEVICE void issue(const Atom (&atoms)[2], int first, Sum (&sums)[2][kWidth / 2]) const {
     WeightOperand weights[kCount][2];
 #pragma unroll
     for (int i = 0; i < 2 * kCount; ++i) weights[i / 2][i % 2] = atoms[i % 2].operand(first + i / 2);
@@ -134,7 +140,7 @@ struct Mainloop {
 
   // The tensor cores sum all of K, straight from shared memory, with two stages in flight.
   template <int kWidth>
-  MOE_DEVICE void accumulate(float (&sums)[2][kWidth / 2]) {
+  MOE_DEVICE void accumulate(Sum (&sums)[2][kWidth / 2]) {
     Mma<kWidth>::pin(sums[0]), Mma<kWidth>::pin(sums[1]);
 #pragma unroll 1
     for (int block = 0, previous = 0; block < C::kBlocks; ++block, previous = stage.index, stage.advance()) {
@@ -147,7 +153,15 @@ struct Mainloop {
     Mma<kWidth>::pin(sums[0]), Mma<kWidth>::pin(sums[1]);
   }
 
-  // The same from registers: two steps are in flight while the next two are decoded. The loop drains at
+  template <int kWidth>
+  MOE_DEVICE void accumulate_integers(float (&sums)[2][kWidth / 2]) {
+    int integers[2][kWidth / 2] = {};
+    accumulate<kWidth>(integers);
+#pragma unroll
+    for (int i = 0; i < kWidth / 2; ++i) sums[0][i] = integers[0][i], sums[1][i] = integers[1][i];
+  }
+
+  // `accumulate` from registers: two steps are in flight while the next two are decoded. The loop drains at
   // each stage's end, since ptxas would reserve fragments that cross a back edge for the whole kernel.
   template <int kWidth>
   MOE_DEVICE void decode_and_accumulate(float (&sums)[2][kWidth / 2]) {
@@ -196,47 +210,100 @@ struct Mainloop {
     }
   }
 
+  // This lane's pairs of tokens. They stay in registers for both subtiles, in 16 bits, unless the conversion
+  // of wide integer sums needs those.
+  template <int kWidth>
+  struct Amax {
+    static constexpr bool kHeld = C::kStageAmax && !(std::is_same_v<Sum, int> && kWidth > 96);
+    const uint4* staged;
+    uint4 held[ceil_div(kWidth, 32)];
+
+    MOE_DEVICE void load(const typename C::StageScales& scales) {
+      staged = reinterpret_cast<const uint4*>(scales.amax) + lane_id() % 4;
+#pragma unroll
+      for (int i = 0; kHeld && i < ceil_div(kWidth, 32); ++i) held[i] = staged[4 * i];
+    }
+    MOE_DEVICE uint32_t pair(int i) const {
+      return word(kHeld ? held[i / 4] : uint4{staged[i / 4 * 4]}, i % 4);
+    }
+  };
+
+  // One atom's weights for kPromoteK columns.
+  struct Part {
+    static constexpr int kCount = kSteps / C::kPromotions;
+    WeightOperand weights[kCount];
+
+    MOE_DEVICE Part(const Atom& atom, int part) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) weights[i] = atom.operand(part * kCount + i);
+    }
+  };
+
+  template <int kWidth>
+  MOE_DEVICE void start_partial(const Part& weights, int part, Sum* partial) const {
+    cute::warpgroup_arrive();
+#pragma unroll
+    for (int i = 0; i < Part::kCount; ++i)
+      Mma<kWidth>::multiply(weights.weights[i], tokens(part * Part::kCount + i), partial, i > 0);
+    cute::warpgroup_commit_batch();
+  }
+
+  // Waits until only kPending later batches are in flight.
+  template <int kWidth, int kPending = 0>
+  MOE_DEVICE void add_partial(const Atom& atom, int part, int subtile, const Amax<kWidth>& amax, Sum* partial,
+                              float* sums) const {
+    const float scales[] = {block_scale(atom, part, subtile, 0), block_scale(atom, part, subtile, 8)};
+    cute::warpgroup_wait<kPending>();
+    Mma<kWidth>::pin(partial);
+#pragma unroll
+    for (int i = 0; i < kWidth / 2; i += 4) {
+      const float2 two = C::kStageAmax ? unpack_again(amax.pair(i / 4), subtile) : float2{1.0f, 1.0f};
+#pragma unroll
+      for (int j = i; j < i + 4; ++j)
+        sums[j] = fmaf(partial[j], scales[j / 2 % 2] * (j % 2 ? two.y : two.x), sums[j]);
+    }
+    Mma<kWidth>::pin(sums);
+  }
+
   // The tensor cores sum kPromoteK columns, which are then scaled and added in fp32. Meanwhile the other
   // consumer has the tensor cores.
   template <int kWidth>
   MOE_DEVICE void promote(float (&sums)[2][kWidth / 2]) {
-    constexpr int kBatch = kSteps / C::kPromotions;
 #pragma unroll 1
     for (int block = 0; block < C::kBlocks; ++block, stage.advance()) {
       wait_until_full();
-      uint4 amax[ceil_div(kWidth, 32)];  // in 16 bits, so that they can stay for both subtiles
+      Amax<kWidth> amax;
 #pragma unroll
       for (int turn = 0; turn < 2 * C::kPromotions; ++turn) {
         const int subtile = turn % 2, part = turn / 2;
-#pragma unroll
-        for (int i = 0; C::kStageAmax && subtile == 0 && i < ceil_div(kWidth, 32); ++i)
-          amax[i] = reinterpret_cast<const uint4*>(shared.scales[stage.index].amax)[4 * i + lane_id() % 4];
-        WeightOperand weights[kBatch];
-#pragma unroll
-        for (int i = 0; i < kBatch; ++i) weights[i] = atom(subtile).operand(part * kBatch + i);
-        float partial[kWidth / 2];
-
-        cute::warpgroup_arrive();
-#pragma unroll
-        for (int i = 0; i < kBatch; ++i)
-          Mma<kWidth>::multiply(weights[i], tokens(part * kBatch + i), partial, i > 0);
-        cute::warpgroup_commit_batch();
-
-        const float scales[] = {block_scale(part, subtile, 0), block_scale(part, subtile, 8)};
-        cute::warpgroup_wait<0>();
-        Mma<kWidth>::pin(partial);
-
-#pragma unroll
-        for (int i = 0; i < kWidth / 2; i += 4) {
-          const float2 two =
-              C::kStageAmax ? unpack_again(word(amax[i / 16], i / 4 % 4), subtile) : float2{1.0f, 1.0f};
-#pragma unroll
-          for (int j = i; j < i + 4; ++j)
-            sums[subtile][j] =
-                fmaf(partial[j], scales[j / 2 % 2] * (j % 2 ? two.y : two.x), sums[subtile][j]);
-        }
-        Mma<kWidth>::pin(sums[subtile]);
+        if (subtile == 0) amax.load(shared.scales[stage.index]);
+        const Atom weights = atom(subtile);
+        Sum partial[kWidth / 2];
+        start_partial<kWidth>({weights, part}, part, partial);
+        add_partial<kWidth>(weights, part, subtile, amax, partial, sums[subtile]);
       }
+      release(stage.index, block < C::kBlocks - 1);
+    }
+  }
+
+  // The same bits, for 4-bit weights: the second atom is decoded while the first is multiplied, and where
+  // there are registers for it, multiplied while the first is added.
+  template <int kWidth>
+  MOE_DEVICE void decode_and_promote(float (&sums)[2][kWidth / 2]) {
+    constexpr bool kBoth = kWidth <= 64;
+#pragma unroll 1
+    for (int block = 0; block < C::kBlocks; ++block, stage.advance()) {
+      wait_until_full();
+      const Atom atoms[] = {atom(0), atom(1)};
+      Amax<kWidth> amax;
+      amax.load(shared.scales[stage.index]);
+      float partial[1 + kBoth][kWidth / 2];
+      start_partial<kWidth>({atoms[0], 0}, 0, partial[0]);
+      const Part second(atoms[1], 0);
+      if constexpr (kBoth) start_partial<kWidth>(second, 0, partial[1]);
+      add_partial<kWidth, kBoth>(atoms[0], 0, 0, amax, partial[0], sums[0]);
+      if constexpr (!kBoth) start_partial<kWidth>(second, 0, partial[0]);
+      add_partial<kWidth>(atoms[1], 0, 1, amax, partial[kBoth], sums[1]);
       release(stage.index, block < C::kBlocks - 1);
     }
   }

@@ -30,30 +30,35 @@ struct Descriptor {
 template <class Operand, int kWidth, bool kTransposed = false>
 struct Wgmma {
   using Shape = cute::Shape<cute::_64, cute::Int<kWidth>, cute::Int<32 / sizeof(Operand)>>;
+  using Sum = std::conditional_t<std::is_same_v<Operand, int8_t>, int, float>;
   using Sums = std::make_index_sequence<kWidth / 2>;
 
-  MOE_DEVICE static void multiply(Descriptor weights, Descriptor tokens, float* sums, bool add) {
+  MOE_DEVICE static void multiply(Descriptor weights, Descriptor tokens, Sum* sums, bool add) {
     constexpr auto kMajor = kTransposed ? gmma::Major::MN : gmma::Major::K;
-    using Atom = decltype(gmma::ss_op_selector<Operand, Operand, float, Shape, kMajor>());
+    using Atom = decltype(gmma::ss_op_selector<Operand, Operand, Sum, Shape, kMajor>());
     issue<Atom>(Sums{}, sums, add, uint64_t{weights}, uint64_t{tokens});
   }
 
-  MOE_DEVICE static void multiply(const uint4& weights, Descriptor tokens, float* sums, bool add) {
-    using Atom = decltype(gmma::rs_op_selector<Operand, Operand, float, Shape>());
+  MOE_DEVICE static void multiply(const uint4& weights, Descriptor tokens, Sum* sums, bool add) {
+    using Atom = decltype(gmma::rs_op_selector<Operand, Operand, Sum, Shape>());
     issue<Atom>(Sums{}, sums, add, weights.x, weights.y, weights.z, weights.w, uint64_t{tokens});
   }
 
   // Keeps the compiler from moving ordinary uses of the sums across a wait or an arrive.
-  MOE_DEVICE static void pin(float* sums) {
+  template <class T>
+  MOE_DEVICE static void pin(T* sums) {
 #pragma unroll
-    for (int i = 0; i < kWidth / 2; ++i) cute::warpgroup_fence_operand(sums[i]);
+    for (int i = 0; i < kWidth / 2; ++i) cute::warpgroup_fence_operand(in_register(sums[i]));
   }
 
  private:
+  MOE_DEVICE static float& in_register(float& sum) { return sum; }
+  MOE_DEVICE static uint32_t& in_register(int& sum) { return reinterpret_cast<uint32_t&>(sum); }
+
   template <class Atom, size_t... kIndex, class... Operands>
-  MOE_DEVICE static void issue(std::index_sequence<kIndex...>, float* sums, bool add,
+  MOE_DEVICE static void issue(std::index_sequence<kIndex...>, Sum* sums, bool add,
                                const Operands&... operands) {
-    Atom::fma(operands..., sums[kIndex]..., add ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
+    Atom::fma(operands..., in_register(sums[kIndex])..., add ? gmma::ScaleOut::One : gmma::ScaleOut::Zero);
   }
 };
 

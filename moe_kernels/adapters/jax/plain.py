@@ -90,7 +90,8 @@ def _best(keys: Array, count: int) -> Array:
 
 def _route(spec: RoutingSpec, logits: Array, bias: Array | None) -> tuple[Array, Array]:
     logits = jnp.nan_to_num(logits.astype(jnp.float32), nan=jnp.finfo(jnp.float32).min)
-    scores = nn.softmax(logits) if spec.scoring == "softmax" else nn.sigmoid(logits)
+    rules = {"softmax": nn.softmax, "sigmoid": nn.sigmoid, "sqrtsoftplus": lambda x: jnp.sqrt(nn.softplus(x))}
+    scores = rules[spec.scoring](logits)
     keys = logits if bias is None else scores + bias
     if spec.top_groups < spec.groups:
         size = spec.experts // spec.groups

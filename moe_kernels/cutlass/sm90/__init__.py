@@ -19,9 +19,9 @@ def _wrong_chip(device: torch.device) -> str | None:
     return None
 
 
-def _prepare(weights: ExpertWeights) -> ExpertWeights:
+def _prepare(weights: ExpertWeights, for_fp8: bool) -> ExpertWeights:
     try:
-        packed = repack(weights)
+        packed = repack(weights, for_fp8)
     except Inexact as reason:
         raise Declined(f"its decode of {weights.format} would not be exact: {reason}") from reason
     if packed is not weights:

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
+from ...formats.base import CHECKPOINT
+from ...formats.fragments import FP8_LAYOUT
 from ...jit import args
 from ...spec.problems import LayerProblem
 from ...spec.projection import Projection
@@ -29,7 +31,7 @@ class Tiling:
     splits: int = 1  # parts that down's K is cut into, for different tiles
 
 
-NARROW, MEDIUM, WIDE = Tiling(64), Tiling(128), Tiling(192)
+NARROW, SLIM, MEDIUM, WIDE = Tiling(64), Tiling(96), Tiling(128), Tiling(192)
 COMBINING, SPLIT = Tiling(64, combines=True), Tiling(128, splits=2)
 
 
@@ -43,15 +45,18 @@ class Kernels:
     down_gemvs: tuple[Gemv, ...] = ()
 
 
-def multiplies_in_fp8(problem: LayerProblem) -> bool:
-    return all(
-        problem.input_precision(w) == "fp8" and w.traits.packing == 1 for w in (problem.w13, problem.w2)
+def tile_precision(problem: LayerProblem) -> str | None:
+    """What tiles round the inputs of both projections to, if anything."""
+    up, down = (
+        problem.input_precision(weights) if weights.layout in (CHECKPOINT, FP8_LAYOUT) else None
+        for weights in (problem.w13, problem.w2)
     )
+    return up if up == down else None
 
 
-def is_decoded(weights: Projection, fp8: bool) -> bool:
+def is_decoded(weights: Projection, precision: str | None) -> bool:
     """Whether the weights pass through registers on their way to the tensor cores."""
-    return weights.traits.is_quantized and not fp8
+    return weights.traits.is_quantized and (precision is None or weights.traits.packing > 1)
 
 
 def y_bytes(w2: Projection, rows: float, channels: int) -> float:
@@ -59,34 +64,35 @@ def y_bytes(w2: Projection, rows: float, channels: int) -> float:
     return 2 * rows * w2.experts * channels
 
 
-def legal_tilings(weights: Projection, fp8: bool) -> tuple[Tiling, ...]:
+def legal_tilings(weights: Projection, precision: str | None, down: bool = False) -> tuple[Tiling, ...]:
     """Decoded weights and partial sums each take the registers of one step in width."""
-    return (NARROW, MEDIUM, WIDE)[: 3 - is_decoded(weights, fp8) - (weights.block is not None or fp8)]
+    if precision and is_decoded(weights, precision):  # fp8 fragments are half as large
+        return NARROW, SLIM if down else MEDIUM
+    return (NARROW, MEDIUM, WIDE)[: 3 - is_decoded(weights, precision) - bool(weights.block or precision)]
 
 
-def tilings(weights: Projection, fp8: bool) -> tuple[Tiling, ...]:
+def tilings(weights: Projection, precision: str | None, down: bool = False) -> tuple[Tiling, ...]:
     """A narrow tile leaves more stages to small weights, and a wide one draws less from L2."""
-    legal = legal_tilings(weights, fp8)
-    return legal if is_decoded(weights, fp8) else legal[1 : None if weights.k >= _WIDEST_K else 2]
+    legal = legal_tilings(weights, precision, down)
+    return legal if is_decoded(weights, precision) else legal[1 : None if weights.k >= _WIDEST_K else 2]
 
 
 def _special_down_tilings(problem: LayerProblem) -> tuple[Tiling, ...]:
-    w2, top_k, fp8 = problem.w2, problem.top_k, multiplies_in_fp8(problem)
-    large_y = w2.k <= SHORT_K and y_bytes(w2, LIGHT_ROWS, w2.n) >= COMBINED_Y_BYTES
-    if (
-        large_y and top_k <= _COMBINED_TOP_K and not is_decoded(w2, fp8)
-    ):  # decoding has no issue slots to spare
+    w2, top_k, precision = problem.w2, problem.top_k, tile_precision(problem)
+    if is_decoded(w2, precision):  # which has no issue slots or registers to spare
+        return ()
+    if w2.k <= SHORT_K and y_bytes(w2, LIGHT_ROWS, w2.n) >= COMBINED_Y_BYTES and top_k <= _COMBINED_TOP_K:
         return (COMBINING,)
-    # A second y, and h's amax with its padding, fit the bytes of each row of h that fp8 leaves unused.
-    has_room = fp8 and 2 * w2.n + w2.k // 16 <= w2.k and top_k <= _SPLIT_TOP_K
+    # A second y, and h's amax with its padding, fit the bytes of each row of h that 8 bits leave unused.
+    has_room = precision and 2 * w2.n + w2.k // 16 <= w2.k and top_k <= _SPLIT_TOP_K
     # In fp16, a part of a sum could overflow where the whole does not.
     may_cut = problem.dtype == torch.bfloat16 and not problem.batch_invariant
     return (SPLIT,) if w2.k >= _SPLIT_K and w2.k % _SPLIT_STEP == 0 and has_room and may_cut else ()
 
 
 def layer_kernels(problem: LayerProblem) -> Kernels:
-    w13, w2, top_k, fp8 = problem.w13, problem.w2, problem.top_k, multiplies_in_fp8(problem)
-    up, down = tilings(w13, fp8), tilings(w2, fp8) + _special_down_tilings(problem)
+    w13, w2, top_k, precision = problem.w13, problem.w2, problem.top_k, tile_precision(problem)
+    up, down = tilings(w13, precision), tilings(w2, precision, down=True) + _special_down_tilings(problem)
     # A GEMV sums in another order than tiles do.
     if problem.batch_invariant or not (gemv.can_read(w13) and gemv.can_read(w2)):
         return Kernels(up, down)

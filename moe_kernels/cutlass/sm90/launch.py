@@ -123,7 +123,7 @@ class Layer(LayerPacker):
 
 class MatmulPacker:
     def __init__(self, problem: MatmulProblem, sms: int) -> None:
-        self.problem, self.tilings = problem, tilings(problem.weights, fp8=False)
+        self.problem, self.tilings = problem, tilings(problem.weights, None)
         self.source, self._sms = source.matmul_source(problem, self.tilings), sms
         self._plan = functools.lru_cache(4096)(self._choose)
 

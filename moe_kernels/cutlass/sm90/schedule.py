@@ -12,11 +12,16 @@ from ...spec.projection import Projection
 from . import gemv
 from . import kernels as built
 from .gemv import Gemv
-from .kernels import COMBINING, LIGHT_ROWS, MEDIUM, NARROW, SPLIT, WIDE, Kernels, Tiling, y_bytes
+from .kernels import COMBINING, LIGHT_ROWS, MEDIUM, NARROW, SLIM, SPLIT, WIDE, Kernels, Tiling, y_bytes
 
 _TILE_ROWS = args.constant("kTileRows")
 _ONE_TILE_ROWS = 40  # up to this, nearly every expert is one narrow tile wide
-_LEAST_ROWS = {NARROW: 0, MEDIUM: _ONE_TILE_ROWS, WIDE: 384}  # the widest needs two full tiles to gain
+_LEAST_ROWS = {
+    NARROW: 0,
+    SLIM: _ONE_TILE_ROWS,
+    MEDIUM: _ONE_TILE_ROWS,
+    WIDE: 384,
+}  # two full tiles of the widest
 _SHORTEST_K_BYTES = 256  # two stages, beside which y is at its largest
 _SWEEP_BYTES, _MAX_SWEEP_BYTES = 2.5e6, 10e6  # of y: what a sweep aims at, and the most that stays in L2
 _KEPT_Y_BYTES = 40e6  # this much stays in L2 if the weights leave it first
@@ -88,7 +93,7 @@ def _gains_by_combining(w2: Projection, rows: float) -> bool:
 def _stages_in_flight(problem: LayerProblem, rows: float, combines: bool) -> tuple[int, int]:
     """Of up and down."""
     w13, w2, shortest = problem.w13, problem.w2, _has_shortest_k(problem.w2)
-    if built.is_decoded(w13, built.multiplies_in_fp8(problem)):
+    if built.is_decoded(w13, built.tile_precision(problem)):
         return _DECODED_IN_FLIGHT * (w13.k <= _DECODED_LIMIT_K and rows < _DECODED_LIMIT_ROWS), 0
     queues = _LIMIT_ROWS <= rows <= LIGHT_ROWS and w13.experts >= _LIMIT_EXPERTS
     up = _IN_FLIGHT * (queues and not (combines and shortest))
@@ -117,7 +122,7 @@ def schedule(
         down = COMBINING
     elif SPLIT in kernels.down_tilings and rows > NARROW.tile_n and waves(w2, down) <= _SPLIT_WAVES:
         down = SPLIT
-    y, decoded = y_bytes(w2, rows, w2.n), built.is_decoded(w13, built.multiplies_in_fp8(problem))
+    y, decoded = y_bytes(w2, rows, w2.n), built.is_decoded(w13, built.tile_precision(problem))
     keeps_y = rows <= LIGHT_ROWS and (down.combines or y <= _KEPT_Y_BYTES)  # worth a few second reads
     up_in_flight, down_in_flight = _stages_in_flight(problem, rows, down.combines)
     return Schedule(

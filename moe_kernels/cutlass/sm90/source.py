@@ -8,7 +8,7 @@ from ...spec.problems import LayerProblem, MatmulProblem
 from ...spec.projection import Projection
 from .. import specs
 from .gemv import Gemv
-from .kernels import Kernels, Tiling, multiplies_in_fp8
+from .kernels import Kernels, Tiling, tile_precision
 
 _ROUTER = "Router<Routing>"
 
@@ -25,23 +25,25 @@ def _tiles(tilings: tuple[Tiling, ...], gemm: str, projection: str, role: str, r
 
 def _gemvs(gemvs: tuple[Gemv, ...], weights: Projection, name: str) -> str:
     shapes = (f"{g.unroll}, {g.splits}, {g.input_stride(weights)}, {g.partial_stride}" for g in gemvs)
-    start = f"Projection<{name}>, {_ROUTER}, {name == 'Down':d}"
+    start = f"Projection<Gemv{name}>, {_ROUTER}, {name == 'Down':d}"
     return _variants(f"GemvLaunch<GemvConfig<{start}, {shape}>>" for shape in shapes)
 
 
 def layer_source(problem: LayerProblem, kernels: Kernels) -> str:
-    w13, w2, fp8 = problem.w13, problem.w2, multiplies_in_fp8(problem)
-    up = specs.projection("Up", w13, problem.dtype, problem.activation, fp8)
-    down = specs.projection("Down", w2, problem.dtype, IDENTITY, fp8)
+    w13, w2, precision = problem.w13, problem.w2, tile_precision(problem)
+    definitions = specs.routing(problem)
+    for name, weights, activation in (("Up", w13, problem.activation), ("Down", w2, IDENTITY)):
+        definitions += specs.projection(name, weights, problem.dtype, activation, precision)
+        definitions += specs.projection(f"Gemv{name}", weights, problem.dtype, activation)
     tiles = _tiles(kernels.up_tilings, "TileGemm", "Up", "up", _ROUTER)
     tiles += "," + _tiles(kernels.down_tilings, "DownGemm", "Down", "down", _ROUTER)
     gemvs = f"{_gemvs(kernels.up_gemvs, w13, 'Up')},{_gemvs(kernels.down_gemvs, w2, 'Down')}"
     entry = f"Layer<{_ROUTER}, Projection<Up>, Projection<Down>,{tiles},{gemvs}>"
     headers = specs.policy(w13)[0], specs.policy(w2)[0], "sm90/layer.cuh"
-    return library(headers, "moe", specs.routing(problem) + up + down, entry, "LayerArgs")
+    return library(headers, "moe", definitions, entry, "LayerArgs")
 
 
 def matmul_source(problem: MatmulProblem, tilings: tuple[Tiling, ...]) -> str:
-    b = specs.projection("B", problem.weights, problem.dtype, problem.activation, False)
+    b = specs.projection("B", problem.weights, problem.dtype, problem.activation)
     headers = specs.policy(problem.weights)[0], "sm90/matmul.cuh"
     return library(headers, "moe", b, f"Matmul<{_tiles(tilings, 'TileGemm', 'B', 'matmul')}>", "MatmulArgs")

@@ -9,9 +9,10 @@ from ...jit import args
 from ...spec.problems import LayerProblem, MatmulProblem
 from ...spec.projection import Projection
 from ..specs import byte_strides, is_transposed, policy
+from .kernels import tile_precision
 
 _MAX_GROUPS = args.constant("kMaxGroups")
-_MAX_FP8_CHANNELS = 1 << 27  # the padding of their scales fits the fixed part of the workspace
+_MAX_8_BIT_CHANNELS = 1 << 27  # the padding of their scales fits the fixed part of the workspace
 _MAX_SIDE = 1 << 18  # keeps indices of channels, scales and tiles within 32 bits
 
 
@@ -31,9 +32,12 @@ def check_weights(name: str, weights: Projection, dtype: torch.dtype, gated: boo
     _require(max(weights.n, weights.k) <= _MAX_SIDE, f"{name} is wider than its limit of {_MAX_SIDE}")
     _require(weights.experts * weights.n < 2**31, f"{name} has more than its limit of 2^31 rows in all")
     if weights.traits.repacking:
-        _require(weights.layout != CHECKPOINT, f"it reads FP4 only when repacked; call {name}.prepare()")
         _require(
-            weights.layout == fragments.LAYOUT or dtype == torch.bfloat16,
+            weights.layout != CHECKPOINT,
+            f"it reads {weights.format} only when repacked; call {name}.prepare()",
+        )
+        _require(
+            weights.layout != fragments.BF16_LAYOUT or dtype == torch.bfloat16,
             f"the block scales of {name} are too far apart to decode exactly in fp16; use bf16 activations",
         )
     _require(gated or not weights.interleaved, f"{name} is interleaved, but the activation has no gate")
@@ -55,9 +59,14 @@ def check_weights(name: str, weights: Projection, dtype: torch.dtype, gated: boo
 def check_layer(problem: LayerProblem) -> None:
     check_weights("w13", problem.w13, problem.dtype, problem.activation.gated)
     check_weights("w2", problem.w2, problem.dtype, gated=False)
+    precision = tile_precision(problem)
     _require(
-        problem.w2.traits.low_precision != "fp8" or problem.w2.experts * problem.w2.k <= _MAX_FP8_CHANNELS,
-        f"its experts have more than its limit of {_MAX_FP8_CHANNELS} intermediate channels in all",
+        precision or fragments.FP8_LAYOUT not in (problem.w13.layout, problem.w2.layout),
+        "weights that were prepared for fp8 activations need those in both projections; prepare() them again",
+    )
+    _require(
+        not precision or problem.w2.experts * problem.w2.k <= _MAX_8_BIT_CHANNELS,
+        f"its experts have more than its limit of {_MAX_8_BIT_CHANNELS} intermediate channels in all",
     )
     if problem.routing is not None and problem.routing.top_groups < problem.routing.groups:
         groups = problem.routing.groups
@@ -66,6 +75,9 @@ def check_layer(problem: LayerProblem) -> None:
 
 def check_matmul(problem: MatmulProblem) -> None:
     check_weights("b", problem.weights, problem.dtype, problem.activation.gated)
+    _require(
+        problem.weights.layout != fragments.FP8_LAYOUT, "b was prepared for fp8 activations; call b.prepare()"
+    )
     _require(problem.out_dtype == problem.dtype, f"it writes {problem.dtype} like a, not {problem.out_dtype}")
 
 

@@ -9,7 +9,7 @@ from ...spec.problems import LayerProblem
 from . import launch
 from . import schedule as rules
 from .gemv import WARPS, Gemv
-from .kernels import Kernels, Tiling, layer_kernels, legal_tilings, multiplies_in_fp8
+from .kernels import Kernels, Tiling, layer_kernels, legal_tilings, tile_precision
 from .schedule import Schedule
 
 
@@ -22,9 +22,9 @@ def _other_gemvs(default: Gemv) -> tuple[Gemv, ...]:
 
 def libraries(problem: LayerProblem) -> list[Kernels]:
     """The default one, then one with more tilings and one with more GEMVs: either may fail alone."""
-    default, fp8 = layer_kernels(problem), multiplies_in_fp8(problem)
-    up = tuple(dict.fromkeys(legal_tilings(problem.w13, fp8) + default.up_tilings))
-    down = tuple(dict.fromkeys(legal_tilings(problem.w2, fp8) + default.down_tilings))
+    default, precision = layer_kernels(problem), tile_precision(problem)
+    up = tuple(dict.fromkeys(legal_tilings(problem.w13, precision) + default.up_tilings))
+    down = tuple(dict.fromkeys(legal_tilings(problem.w2, precision, down=True) + default.down_tilings))
     found = [default, dataclasses.replace(default, up_tilings=up, down_tilings=down)]
     if default.up_gemvs:
         gemvs = _other_gemvs(default.up_gemvs[0]), _other_gemvs(default.down_gemvs[0])
