@@ -118,7 +118,7 @@ _METHODS: dict[str, Callable[[Config, Config], Declaration]] = {
 def _side_file(files: ModelFiles) -> Config | None:
     """Other tools write files of these names too."""
     configs = (Config.read(path) for name in _SIDE_FILES if (path := files.find(name)))
-    return next((config for config in configs if "bits" in config or "w_bit" in config), None)
+    return next((config for config in configs if config.values.keys() & {"bits", "w_bit"}), None)
 
 
 def _source(files: ModelFiles, model: Config) -> tuple[Config, str] | None:
