@@ -218,18 +218,33 @@ def test_int4_is_rounded_again_only_for_another_group(second, kept):
     assert f"int4-g{experts.layer.w2.spec().group}" == second
 
 
-def test_experts_that_a_loader_did_not_fill_from_gptq_files_are_named(tmp_path):
-    """Transformers starts the parameters that it does not find at random."""
+@pytest.mark.parametrize(
+    ("state", "message", "format"),
+    [
+        ("random", "was left at random by Transformers, so is read from its checkpoint", "int4"),
+        ("tuned", "differs from its quantised checkpoint", "dense"),
+        ("unreadable", "holds floats in a GPTQ or AWQ model", "dense"),
+    ],
+)
+def test_experts_that_transformers_does_not_fill_from_gptq_files(tmp_path, state, message, format):
+    """As its loader leaves them, which needs Optimum and GPTQModel."""
     (model := tiny_model("qwen3_moe", num_hidden_layers=1)).save_pretrained(tmp_path)
 
     def pack(matrix):
         n, k = matrix.shape
         return {"qweight": torch.zeros(k // 8, n, dtype=torch.int32), "scales": torch.ones(1, n)}, None
 
-    quantize_files(tmp_path, pack, {"quant_method": "gptq", "bits": 4, "group_size": -1})
-    model.config.name_or_path = tmp_path
-    with pytest.warns(UserWarning, match="differs from its quantised checkpoint.*has not read it right"):
+    declared = {"quant_method": "gptq", "bits": 3 if state == "unreadable" else 4, "group_size": -1}
+    quantize_files(tmp_path, pack, declared)
+    model.config.name_or_path, model.config.quantization_config = tmp_path, declared
+    for stack in model.model.layers[0].mlp.experts.parameters():
+        stack.data -= 8 * (state == "tuned")  # the files' value, beside noise
+    assert "warning: it holds floats in a GPTQ or AWQ model" in explain(model)
+    with pytest.warns(UserWarning) as told:
         convert(model)
+    assert any(message in str(warning.message) for warning in told)
+    w2 = model.model.layers[0].mlp.experts.layer.w2
+    assert w2.format == format and bool((w2.dequantize() == -8).all()) == (state == "random")
 
 
 def test_a_4_bit_checkpoints_experts_return_to_its_bytes_unless_they_were_changed(tmp_path):

@@ -22,6 +22,11 @@ UNSCALED = (
     "seems to lack its NVFP4 global scales, which Transformers drops from compressed-tensors experts; "
     "without them the model's results are wrong"
 )
+UNFILLED = (
+    "holds floats in a GPTQ or AWQ model; if its files have these experts quantised, "
+    "Transformers has started them at random, and the model's results are wrong"
+)
+_FILLED = "was left at random by Transformers, so is read from its checkpoint"
 _DIFFERS = (
     "differs from its quantised checkpoint, so that is not used; "
     "unless it was changed on purpose, Transformers has not read it right"
@@ -55,6 +60,30 @@ def looks_unscaled(experts: Any) -> bool:
     """By the values alone, which still tell when the files and the configuration are gone."""
     stack = _stack_of(experts)
     return stack is not None and _is_readable(stack) and _is_unscaled(stack[0])
+
+
+def _is_gptq_or_awq(config: Any) -> bool:
+    """Their quantisers replace `nn.Linear`s, so Transformers finds no tensors for stacked experts."""
+    declared = getattr(config, "quantization_config", None)
+    method = (
+        declared.get("quant_method")
+        if isinstance(declared, dict)
+        else getattr(declared, "quant_method", None)
+    )
+    return method in ("gptq", "awq")
+
+
+def may_be_unfilled(config: Any, experts: Any) -> bool:
+    return _is_gptq_or_awq(config) and _stack_of(experts) is not None
+
+
+def _is_unrelated(packed: ExpertWeights, loaded: ExpertWeights) -> bool:
+    """Tuning or a merged adapter would leave them alike."""
+    if packed.shape != loaded.shape:
+        return False
+    return (
+        not torch.cosine_similarity(decode(packed, 0).flatten(), loaded.data[0].float().flatten(), 0) > 0.25
+    )
 
 
 def _same_values(packed: ExpertWeights, loaded: ExpertWeights) -> bool:
@@ -102,12 +131,13 @@ class Source:
     def __init__(self, config: Any) -> None:
         self._origin = getattr(config, "name_or_path", ""), getattr(config, "_commit_hash", None)
         self._declares_nvfp4 = "tensor_group" in str(getattr(config, "quantization_config", None))
+        self._unfilled = _is_gptq_or_awq(config)
         self._checkpoint, self._obstacle = None, "it holds no packed experts"
         self.restored: set[str] = set()
         self.notes: dict[str, list[str]] = {}
         try:
             checkpoint = Checkpoint(*self._origin)
-            if any(scheme.traits.name in _EXPANDED for scheme in checkpoint.model._schemes):
+            if self._unfilled or any(each.traits.name in _EXPANDED for each in checkpoint.model._schemes):
                 self._checkpoint = checkpoint
         except CheckpointError as error:  # usual for another family, or a model made from a configuration
             self._obstacle = str(error)
@@ -157,15 +187,21 @@ class Source:
             return loaded
         try:
             candidates = self._nvfp4(name, loaded) if self._declares_nvfp4 or _is_unscaled(w2.data[0]) else []
-            if not candidates and self._checkpoint is not None:
+            if not candidates and (self._checkpoint is not None or self._unfilled):
                 candidates = [self.experts(name, w2.device, w2.data.dtype)]
         except Unserved as reason:
             self.note(name, f"keeps the values that it has, as {reason}")
+            if self._unfilled:
+                self.note(name, UNFILLED)
             return loaded
-        candidates = [pair for pair in candidates if pair[1].format in _EXPANDED]  # a model may mix formats
+        # A model may mix formats.
+        candidates = [pair for pair in candidates if any(weights.format in _EXPANDED for weights in pair)]
         for packed in candidates:
             if all(map(_same_values, packed, loaded)):
                 self.restored.add(name)
+                return packed
+            if self._unfilled and any(map(_is_unrelated, packed, loaded)):
+                self.note(name, _FILLED)
                 return packed
         if candidates:
             self.note(name, _DIFFERS)

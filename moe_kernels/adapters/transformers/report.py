@@ -12,7 +12,7 @@ from .attributes import Kind, kind_of
 from .compute import weights_of
 from .in_place import NAME
 from .modules import Experts, find_experts, top_k_of, uses_interface
-from .packed import UNSCALED, looks_unscaled
+from .packed import UNFILLED, UNSCALED, looks_unscaled, may_be_unfilled
 from .verdict import verdict_on
 
 
@@ -53,6 +53,8 @@ def explain(model: nn.Module, *, tokens: int = 1) -> str:
             text = _in_place(parent, experts, getattr(model, "dtype", torch.bfloat16), tokens)
         if looks_unscaled(experts):
             text += f"\nwarning: it {UNSCALED}"
+        if may_be_unfilled(getattr(model, "config", None), experts):
+            text += f"\nwarning: it {UNFILLED}"
         served += not text.startswith("not served")
         names_by_text.setdefault(text, []).append(name)
     lines = [f"moe_kernels serves {served} of {sum(map(len, names_by_text.values()))} MoE layers"]
