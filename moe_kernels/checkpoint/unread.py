@@ -5,7 +5,7 @@ If it then declines, what it made is dropped, and the next back end reads the fi
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 from tqdm.auto import tqdm
 
@@ -35,4 +35,5 @@ def deferred(read: Read, experts: int, format: str) -> ExpertWeights:
     if traits(format).repacking is None or not has_values((first := read(range(1))).data):
         return read(range(experts))
     outline = first.map(lambda tensor: tensor.new_empty(()).expand(experts, *tensor.shape[1:]))
-    return _Unread(format, outline.shape, **outline.tensors(), interleaved=first.interleaved, read=read)  # type: ignore[arg-type]
+    facts = {field.name: getattr(outline, field.name) for field in fields(outline)}
+    return _Unread(**facts, read=read)

@@ -74,7 +74,7 @@ def s6_the_down_bias_counts_once(folder):
 
 
 def each_rank_loads_its_part(folder):
-    for model, (by, tokens) in itertools.product(("fp8", "mxfp4"), WAYS):
+    for model, (by, tokens) in itertools.product(("fp8", "awq", "mxfp4"), WAYS):
         whole = FusedMoE.from_pretrained(folder / model, dtype=torch.float32)
         part = ShardedMoE.from_pretrained(folder / model, by=by, tokens=tokens, dtype=torch.float32)
         cut = whole.shard(by=by).local

@@ -11,6 +11,7 @@ import rank_checks
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from test_checkpoint_integers import awq
 from tiny_families import fp8_blocks, quantize_files, save_gpt_oss_in_mxfp4, tiny_model
 
 from moe_kernels import Activation, ExpertWeights, FusedMoE, Routing
@@ -24,6 +25,8 @@ def folder(tmp_path_factory):
     root = tmp_path_factory.mktemp("ranks")
     tiny_model("deepseek_v3", moe_intermediate_size=320).save_pretrained(root / "fp8")
     quantize_files(root / "fp8", fp8_blocks, {"quant_method": "fp8", "weight_block_size": [128, 128]})
+    tiny_model("deepseek_v3", moe_intermediate_size=320).save_pretrained(root / "awq")
+    quantize_files(root / "awq", *awq(64))
     save_gpt_oss_in_mxfp4(root / "mxfp4", intermediate_size=160)
     return root
 
