@@ -1,6 +1,7 @@
 """The JAX adapter against float64 and `ragged_dot`: in plain JAX on the CPU, and on the Hopper kernels."""
 
 import os
+import pickle
 
 import oracle
 import pytest
@@ -17,13 +18,14 @@ from moe_kernels.adapters.jax import ExpertWeights, fused_moe, grouped_mm, handl
 from moe_kernels.adapters.jax.arrays import from_torch, to_torch  # noqa: E402
 
 TOP_2 = Routing(2)
+FORMATS = *oracle.FORMATS, "int4-g64-zp"
 HOPPER = [pytest.mark.gpu, pytest.mark.hopper]
 SIZES = [40, 0, 1, 130, 0, 17, 64, 3]  # and rows to spare after them
 
 
 def on_both(*formats):
     """Every format in plain JAX, and these on Hopper."""
-    cases = [pytest.param("jax", format, marks=pytest.mark.slow) for format in oracle.FORMATS]
+    cases = [pytest.param("jax", format, marks=pytest.mark.slow) for format in FORMATS]
     cases += [pytest.param("cutlass", format, marks=HOPPER) for format in formats]
     return pytest.mark.parametrize(("backend", "format"), cases)
 
@@ -145,13 +147,27 @@ def test_ranks_with_an_expert_map_sum_to_the_layer():
     oracle.assert_close(to_torch("y", y), oracle.moe(x, logits, w13, w2, TOP_2))
 
 
-@pytest.mark.parametrize("format", oracle.FORMATS[1:])
+@pytest.mark.parametrize("format", FORMATS[1:])
 def test_constructors_take_what_checkpoints_store(format):
     weights = oracle.random_weights(format, 2, 256, 128, bias=True)
     given = {name: from_torch(tensor) for name, tensor in weights.tensors().items()}
     made = getattr(ExpertWeights, weights.format)(**given)
     assert made._native().spec() == weights.spec()
     assert all((getattr(made, name) == array).all() for name, array in given.items())
+
+
+def test_pickles_from_before_zero_points_load():
+    weights = ExpertWeights.from_torch(oracle.random_weights("int8-channel", 2, 8, 16))
+    del vars(weights)["zero_point"]
+    loaded = pickle.loads(pickle.dumps(weights))
+    assert loaded.zero_point is None and len(jax.tree.leaves(loaded)) == 2
+    assert (loaded.data == weights.data).all() and loaded._native().spec() == weights._native().spec()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.uint8], ids=str)
+def test_empty_arrays_keep_their_shape_and_dtype(dtype):
+    back = to_torch("scale", from_torch(torch.empty(2, 0, 4, dtype=dtype)))
+    assert (back.shape, back.dtype) == ((2, 0, 4), dtype)
 
 
 def test_bad_input_is_named():

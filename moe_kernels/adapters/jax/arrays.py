@@ -25,11 +25,15 @@ def to_torch(name: str, array: jax.Array) -> torch.Tensor:
     dtype = torch_dtype(name, array)
     if isinstance(array, jax.core.Tracer):
         raise TypeError(f"{name}: expected values, got a tracer; make quantised weights outside jax.jit")
+    if not array.size:  # no view can be taken of it
+        return torch.empty(array.shape, dtype=dtype, device="cpu")
     octets = np.array(array, order="C").reshape(-1).view(np.uint8)
     return torch.from_numpy(octets).view(dtype).view(array.shape)
 
 
 def from_torch(tensor: torch.Tensor) -> jax.Array:
-    octets = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
     dtype = getattr(jnp, str(tensor.dtype).removeprefix("torch."))
+    if not tensor.numel():
+        return jnp.zeros(tensor.shape, dtype)
+    octets = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
     return jnp.array(octets.view(dtype).reshape(tensor.shape))

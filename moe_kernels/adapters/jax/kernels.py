@@ -34,7 +34,7 @@ class _Buffer:
         return self.dtype.itemsize
 
     def data_ptr(self) -> int:
-        return _PLACEHOLDER + self.number
+        return 0 if 0 in self.shape else _PLACEHOLDER + self.number  # as PyTorch has it
 
 
 class _CustomCall:
@@ -53,7 +53,8 @@ class _CustomCall:
         if array is None:
             return None
         buffer = self._next(array)
-        self._operands.append(array)
+        if array.size:  # repacked weights keep empty arrays for their shape and dtype
+            self._operands.append(array)
         return buffer
 
     def weights(self, weights: ExpertWeights) -> Any:

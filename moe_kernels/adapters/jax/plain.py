@@ -35,13 +35,20 @@ def _per_row(weights: ExpertWeights, scale: Array) -> Array:
     return (jnp.tile(scale, repeats) if weights.interleaved else scale.repeat(repeats, 1))[..., None]
 
 
-def _e2m1(packed: Array) -> Array:
-    codes = jnp.stack([packed & 15, packed >> 4], -1).reshape(*packed.shape[:2], -1)
-    return jnp.array([*_E2M1, *(-value for value in _E2M1)])[codes]
+def _nibbles(packed: Array) -> Array:
+    return jnp.stack([packed & 15, packed >> 4], -1).reshape(*packed.shape[:2], -1)
 
 
-_CODES: dict[str, Callable[[Array], Array]] = {"native": lambda data: data, "e2m1": _e2m1}
-_GROUP_SCALES = {"e4m3": jnp.float8_e4m3fn, "e8m0": jnp.float8_e8m0fnu}
+_CODES: dict[str, Callable[[Array], Array]] = {
+    "native": lambda data: data,
+    "e2m1": lambda data: jnp.array([*_E2M1, *(-value for value in _E2M1)])[_nibbles(data)],
+    "uint4": _nibbles,
+}
+_GROUP_SCALES: dict[str, Callable[[Array], Array]] = {
+    "e4m3": lambda scale: lax.bitcast_convert_type(scale, jnp.float8_e4m3fn),
+    "e8m0": lambda scale: lax.bitcast_convert_type(scale, jnp.float8_e8m0fnu),
+    "float": lambda scale: scale,
+}
 
 
 def _decode(weights: ExpertWeights) -> Array:
@@ -49,8 +56,9 @@ def _decode(weights: ExpertWeights) -> Array:
     format, (_, n, k), block = traits(weights.format), weights.shape, weights.block
     values = _CODES[format.codes](weights.data).astype(jnp.float32)
     if format.group_scale is not None:
-        groups = lax.bitcast_convert_type(jnp.asarray(weights.scale), _GROUP_SCALES[format.group_scale])
-        values *= groups.astype(jnp.float32).repeat(format.group, 2)
+        groups = _GROUP_SCALES[format.group_scale](jnp.asarray(weights.scale)).astype(jnp.float32)
+        zero = format.zero_point if weights.zero_point is None else weights.zero_point[..., None]
+        values = ((values.reshape(*groups.shape, -1) - zero) * groups[..., None]).reshape(values.shape)
     if format.float_scale not in format.tensors:
         return values
     scale = getattr(weights, format.float_scale)

@@ -13,7 +13,6 @@ from ...common.errors import Declined
 from ...formats import traits
 from ...formats.base import CHECKPOINT, TENSOR_NAMES
 from ...formats.fragments import Inexact
-from ...spec.projection import Projection
 from ...spec.switches import switch
 from ...spec.weights import ExpertWeights as Native
 from ...spec.weights import as_checkpoint, repack
@@ -37,6 +36,7 @@ class ExpertWeights:
     global_scale: jax.Array | None = None
     bias: jax.Array | None = None
     input_scale: jax.Array | None = None
+    zero_point: jax.Array | None = None
     block: tuple[int, int] | None = None
     interleaved: bool = False
     layout: str = CHECKPOINT
@@ -101,6 +101,26 @@ class ExpertWeights:
         return cls.from_torch(Native.int8(**tensors, interleaved=interleaved))
 
     @classmethod
+    def int4(
+        cls,
+        data: jax.Array,
+        scale: jax.Array,
+        bias: jax.Array | None = None,
+        *,
+        zero_point: jax.Array | None = None,
+        interleaved: bool = False,
+    ) -> "ExpertWeights":
+        tensors = _on_host(data=data, scale=scale, bias=bias, zero_point=zero_point)
+        return cls.from_torch(Native.int4(**tensors, interleaved=interleaved))
+
+    @classmethod
+    def mxfp8(
+        cls, data: jax.Array, scale: jax.Array, bias: jax.Array | None = None, *, interleaved: bool = False
+    ) -> "ExpertWeights":
+        tensors = _on_host(data=data, scale=scale, bias=bias)
+        return cls.from_torch(Native.mxfp8(**tensors, interleaved=interleaved))
+
+    @classmethod
     def quantize(
         cls, data: jax.Array, format: str, bias: jax.Array | None = None, *, interleaved: bool = False
     ) -> "ExpertWeights":
@@ -119,7 +139,7 @@ class ExpertWeights:
         return cls(**_facts(weights), **copies)
 
     def prepare(self) -> "ExpertWeights":
-        """FP4 repacked for the Hopper kernels, if JAX's devices are Hoppers. Others stay as they are."""
+        """Repacked, if JAX's devices are Hoppers and their kernels read this format in another layout."""
         if traits(self.format).repacking is None or self.layout != CHECKPOINT:
             return self
         try:
@@ -140,8 +160,8 @@ class ExpertWeights:
 
     def _shape(self) -> tuple[int, int, int]:
         (_, n, k), stored = self.shape, self.data.shape
-        one = Projection(self.format, self.layout, 1, n, k, torch.uint8)
-        wanted = (k, n) if self.transposed else one.data_shape[1:]
+        outlines: dict[str, Any] = {name: arrays.outline(name, a) for name, a in self._arrays().items()}
+        wanted = (k, n) if self.transposed else Native(**_facts(self), **outlines).spec().data_shape[1:]
         if stored[1:] != wanted or any(array.shape[:1] != stored[:1] for array in self._arrays().values()):
             shapes = {name: list(array.shape) for name, array in self._arrays().items()}
             raise ValueError(
