@@ -32,13 +32,17 @@ def sglang() -> None:
     Its workers know our name only once the adapter is installed. So if this hook is ever lost, they
     reject the flag and do not ignore it.
     """
-    from sglang.srt.arg_groups.choices import add_moe_runner_backend_choices
+    from sglang.srt.arg_groups.choices import (
+        add_moe_runner_backend_choices,
+        add_mxfp8_moe_runner_backend_choices,
+    )
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
     pipeline = "sglang.srt.arg_groups.pipeline.run_resolution_pipeline"
     HookRegistry.register(pipeline, _sglang_resolving, HookType.AROUND)
     HookRegistry.register("sglang.srt.runtime_context.publish", _sglang_published, HookType.AFTER)
     add_moe_runner_backend_choices([SGLANG_BACKEND])
+    add_mxfp8_moe_runner_backend_choices([SGLANG_BACKEND])
 
 
 def _sglang_names_us(server_args: Any) -> bool:

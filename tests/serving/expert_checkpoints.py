@@ -1,11 +1,14 @@
 """One layer's experts as each kind of checkpoint stores them, and what they should compute."""
 
+import functools
 from dataclasses import dataclass
 
 import oracle
+import quantizer_kinds
 import torch
 
 from moe_kernels import Activation, ExpertWeights, reference
+from moe_kernels.spec.problems import default_precision
 from moe_kernels.spec.weights import repack
 
 EXPERTS, TOP_K, HIDDEN, INTERMEDIATE = 8, 2, 256, 256
@@ -49,19 +52,15 @@ def compressed_tensors_config(kind):
         ),
         "ct-nvfp4": ("nvfp4-pack-quantized", fp4 | nvfp4, fp4 | nvfp4 | {"dynamic": "local"}),
         "ct-mxfp4": ("mxfp4-pack-quantized", fp4 | mxfp4 | {"scale_dtype": "torch.uint8"}, None),
-        "ct-int8": (
-            "int-quantized",
-            fp8 | {"type": "int", "strategy": "channel"},
-            fp8 | {"type": "int", "strategy": "token", "dynamic": True},
-        ),
     }[kind]
-    group = {"targets": ["Linear"], "weights": weights, "input_activations": inputs}
-    return {
-        "quant_method": "compressed-tensors",
-        "format": format,
-        "config_groups": {"0": group},
-        "ignore": [],
-    }
+    return quantizer_kinds.compressed(format, weights, inputs)
+
+
+@functools.cache
+def _random_weights(kind, shape, seed):
+    if kind in quantizer_kinds.KINDS:
+        return quantizer_kinds.random_weights(kind, EXPERTS, *shape, seed=seed)
+    return oracle.random_weights(KINDS[kind][0], EXPERTS, *shape, bias=kind.startswith("gpt-oss"), seed=seed)
 
 
 @dataclass
@@ -74,7 +73,8 @@ class Checkpoint:
     activation: Activation = oracle.SILU
 
     def __post_init__(self):
-        self.format, self.fused = KINDS[self.kind][0], self.kind.startswith("gpt-oss")
+        self.written = quantizer_kinds.KINDS.get(self.kind)
+        self.format, self.fused = (self.written or KINDS[self.kind])[0], self.kind.startswith("gpt-oss")
         up, down = (self.intermediate, HIDDEN), (HIDDEN, self.intermediate)
         shapes = {"gate_proj": up} if self.activation.gated else {}
         shapes |= {"up_proj": up, "down_proj": down}
@@ -82,46 +82,65 @@ class Checkpoint:
             shapes = {"gate_up_proj": (2 * self.intermediate, HIDDEN), "down_proj": down}
             self.activation = Activation("swiglu_oai")
         self.projections = {
-            name: oracle.random_weights(
-                self.format, EXPERTS, *shape, bias=self.fused, seed=100 * self.seed + 10 * index
-            )
+            name: _random_weights(self.kind, shape, 100 * self.seed + 10 * index)
             for index, (name, shape) in enumerate(shapes.items())
         }
 
     def tensors(self):
         """(expert, projection, suffix, tensor)"""
-        _, data, scale, global_scale, input_scale = KINDS[self.kind]
         for name, weights in self.projections.items():
             for expert in range(EXPERTS):
-                parts = {data: weights.data, scale: weights.scale, global_scale: weights.global_scale}
-                parts = {suffix: tensor[expert] for suffix, tensor in parts.items() if suffix}
-                if self.format == "fp8-channel":
-                    parts[scale] = parts[scale].reshape(-1, 1)
-                if global_scale == "weight_global_scale":
-                    parts[global_scale] = 1 / parts[global_scale]
-                if input_scale:
-                    parts[input_scale] = torch.tensor(0.05)
+                parts = self._parts(weights, expert)
                 if weights.bias is not None:
                     parts["bias"] = weights.bias[expert]
                 yield from ((expert, name, suffix, tensor.clone()) for suffix, tensor in parts.items())
 
-    def experts(self, x, weights, ids, weight_input=False):
-        def exact(parts, **options):
+    def _parts(self, weights, expert):
+        if self.written:
+            parts = self.written.pack(weights, expert, self.written.config)
+            return {suffix: tensor.contiguous() for suffix, tensor in parts.items()}
+        _, data, scale, global_scale, input_scale = KINDS[self.kind]
+        parts = {data: weights.data, scale: weights.scale, global_scale: weights.global_scale}
+        parts = {suffix: tensor[expert] for suffix, tensor in parts.items() if suffix}
+        if self.format == "fp8-channel":
+            parts[scale] = parts[scale].reshape(-1, 1)
+        if global_scale == "weight_global_scale":
+            parts[global_scale] = 1 / parts[global_scale]
+        if input_scale:
+            parts[input_scale] = torch.tensor(0.05)
+        return parts
+
+    @functools.cached_property
+    def exact(self):
+        """(w13, w2), dense."""
+
+        def join(parts, **options):
             values = [torch.cat([oracle.matrix(part, expert) for part in parts]) for expert in range(EXPERTS)]
-            return ExpertWeights.dense(torch.stack(values).float(), parts[0].bias, **options)
+            bias = None if parts[0].bias is None else torch.cat([part.bias for part in parts], 1)
+            return ExpertWeights.dense(torch.stack(values).float(), bias, **options)
 
         *up, down = self.projections.values()
-        w13, w2 = exact(up, interleaved=self.fused), exact([down])
-        return oracle.experts(x.cpu(), w13, w2, weights.cpu(), ids.cpu(), self.activation, weight_input)
+        return join(up, interleaved=self.fused), join([down])
+
+    def experts(self, x, weights, ids, weight_input=False):
+        return oracle.experts(x.cpu(), *self.exact, weights.cpu(), ids.cpu(), self.activation, weight_input)
 
     def moe(self, x, logits, routing):
         return self.experts(x, *oracle.route(routing, logits.cpu()), routing.weight_input)
 
     def check(self, got, want):
         """The torch back end never rounds activations to fp8."""
-        assert oracle.error(got.cpu(), want) < oracle.tolerance(
-            self.format, "16bit" if DEVICE == "cpu" else None
-        )
+        precision = "16bit" if DEVICE == "cpu" else self.written and self.written.precision
+        assert oracle.error(got.cpu(), want) < oracle.tolerance(self.format, precision)
+
+    def check_held(self, served, layer):
+        """A layer holds these values once, and is served at the declared precision."""
+        held = served.weights(layer)
+        assert held[0].format == self.format.partition("-")[0]
+        assert precision(served, layer) == self.written.precision
+        for weights, exact in zip(held, self.exact, strict=True):
+            assert oracle.error(weights.dequantize().cpu(), exact.data.double()) < 1e-5
+        assert held_bytes(layer) < 1.01 * sum(weights.nbytes for weights in held)
 
 
 def inputs(tokens, seed=0):
@@ -130,8 +149,12 @@ def inputs(tokens, seed=0):
     return x.to(DEVICE), oracle.randn(tokens, EXPERTS, seed=seed + 1000).to(DEVICE)
 
 
+def precision(served, layer):
+    return served._options["activation_precision"] or default_precision(served.weights(layer)[0].format)
+
+
 def repack_fp4(monkeypatch):
-    """Has the torch back end, which reads every layout, keep FP4 as the cutlass one does."""
+    """Has the torch back end, which reads every layout, repack as the cutlass one does."""
     monkeypatch.setattr(reference.FAMILY, "prepare", repack)
 
 

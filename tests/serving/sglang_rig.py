@@ -1,5 +1,7 @@
 """Builds, loads and calls SGLang's real MoE layer as its scheduler and loader do. Skips without SGLang."""
 
+import contextlib
+import copy
 import functools
 import importlib.util
 import os
@@ -7,11 +9,13 @@ import runpy
 import sys
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import oracle
 import pytest
+import quantizer_kinds
 import torch
-from expert_checkpoints import DEVICE, EXPERTS, HIDDEN, TOP_K, compressed_tensors_config, inputs
+from expert_checkpoints import BACKEND, DEVICE, EXPERTS, HIDDEN, TOP_K, compressed_tensors_config, inputs
 
 from moe_kernels import Routing
 
@@ -61,18 +65,56 @@ def publish(server_args):
     _join_groups()
 
 
+def parsed(settings):
+    """A checkpoint's `quantization_config`, in the class that SGLang chooses for it on a Hopper."""
+    from sglang.srt.layers.quantization import BASE_QUANTIZATION_METHODS
+
+    name = settings.get("override", settings["quant_method"])
+    name = {"gptq": "gptq_marlin", "awq": "awq_marlin"}.get(name, name)
+    return BASE_QUANTIZATION_METHODS[name].from_config(copy.deepcopy(settings))
+
+
+@contextlib.contextmanager
+def _awq_allowed():
+    """SGLang asks the GPU and its compiled kernels before it accepts AWQ."""
+    from sglang.srt.layers.quantization import moe_wna16
+    from sglang.srt.layers.quantization.awq import awq
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(moe_wna16, "get_device_capability", lambda: (9, 0))
+        patch.setattr(awq, "verify_marlin_supported", lambda *_, **__: None)
+        yield
+
+
+def _deepseek_v4():
+    """SGLang's loader sets these from the model's configuration."""
+    config = parsed(quantizer_kinds.KINDS["deepseek-v4"].config)
+    config.is_fp4_experts = config.is_dsv4_fp4_experts = True
+    return config
+
+
 def quant_config(kind):
+    """Of a kind's name, or of its settings."""
     from sglang.srt.layers.quantization.compressed_tensors.compressed_tensors import CompressedTensorsConfig
     from sglang.srt.layers.quantization.fp8 import Fp8Config
     from sglang.srt.layers.quantization.modelopt_quant import ModelOptFp4Config, ModelOptFp8Config
     from sglang.srt.layers.quantization.mxfp4 import Mxfp4Config
 
+    if isinstance(kind, dict):
+        return parsed(kind)
+    if kind in quantizer_kinds.KINDS:
+        return {
+            "ct-w8a8": lambda: parsed({"quant_method": "w8a8_int8"}),  # its own scheme is not for CUDA
+            "modelopt-mxfp8": lambda: parsed({"quant_method": "mxfp8", "activation_scheme": "dynamic"}),
+            "deepseek-v4": _deepseek_v4,
+            "online-fp8": lambda: Fp8Config(False),
+            "online-mxfp8": lambda: Fp8Config(False, use_mxfp8=True),
+        }.get(kind, lambda: parsed(quantizer_kinds.KINDS[kind].config))()
     if kind.startswith("ct-"):
         return CompressedTensorsConfig.from_config(compressed_tensors_config(kind))
     return {
         "fp8-tensor": lambda: Fp8Config(True, "static"),
         "fp8-block": lambda: Fp8Config(True, weight_block_size=[128, 128]),
-        "fp8-online": lambda: Fp8Config(False),
         "modelopt-fp8": lambda: ModelOptFp8Config(True, exclude_modules=[]),
         "modelopt-nvfp4": lambda: ModelOptFp4Config(True, group_size=16, exclude_modules=[]),
         "mxfp4": lambda: Mxfp4Config(is_checkpoint_mxfp4_serialized=True),
@@ -87,7 +129,7 @@ def build(checkpoint, kind=None, **options):
     if checkpoint.fused:
         options |= {"gemm1_alpha": 1.702, "gemm1_clamp_limit": 7.0, "with_bias": True}
         options["use_weight_loader_fused"] = checkpoint.format == "dense"
-    with torch.device(DEVICE):
+    with torch.device(DEVICE), _awq_allowed():
         return FusedMoE(
             EXPERTS,
             HIDDEN,
@@ -116,7 +158,7 @@ def _fill(layer, checkpoint):
         shard = {"gate_proj": "w1", "up_proj": up, "down_proj": "w2"}[projection]
         name = f"{'w2' if shard == 'w2' else 'w13'}_{suffix}"
         if not hasattr(layer, name):  # as the models that have such checkpoints rename them
-            name = name.removesuffix("_packed")
+            name = f"{name}_inv" if suffix == "weight_scale" else name.removesuffix("_packed")
         parameter = getattr(layer, name)
         parameter.weight_loader(parameter, tensor, name, shard, expert)
 
@@ -130,6 +172,21 @@ def load(layer, checkpoint):
         (_fill_fused if checkpoint.fused else _fill)(layer, checkpoint)
     DefaultModelLoader.postprocess_weights(layer, torch.device(DEVICE))
     return layer
+
+
+def shards(checkpoint, split, **options):
+    """The loaded layers of two ranks. Their results are partial sums."""
+    from sglang.srt.runtime_context import get_parallel
+
+    for rank in range(2):
+        place = {}
+        for group in ("tp", "attn_tp", f"moe_{split}"):
+            place |= {f"{group}_size": 2, f"{group}_rank": rank, f"{group}_group": None}
+        place["tp_group"] = SimpleNamespace(device=DEVICE, world_size=2)  # moe_wna16's loader asks
+        with get_parallel().override(**place):
+            layer = load(build(checkpoint, **options), checkpoint)
+        assert layer.quant_method.served.backend == BACKEND
+        yield layer
 
 
 def routed_inputs(tokens, seed=0):

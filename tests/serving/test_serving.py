@@ -1,9 +1,11 @@
 """What the two adapters share, and their entry points. Needs neither framework."""
 
+import abc
 import logging
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import oracle
 import pytest
@@ -12,11 +14,13 @@ from expert_checkpoints import addresses, held_bytes, repack_fp4
 
 import moe_kernels_plugins
 from moe_kernels import Routing
-from moe_kernels.adapters.serving import policy
+from moe_kernels.adapters.serving import groups, hooks, policy
 from moe_kernels.adapters.serving.experts import ServedExperts, check_limits
 from moe_kernels.adapters.serving.parameters import Parameters
+from moe_kernels.adapters.serving.schemes import Scheme
 from moe_kernels.common.errors import Declined
 
+Base = abc.ABCMeta("Base", (abc.ABC,), {})  # as the frameworks' methods have
 ROUTING = Routing(2)
 X, LOGITS = oracle.randn(5, 96, dtype=torch.bfloat16), oracle.randn(5, 4, seed=1)
 
@@ -43,10 +47,11 @@ def serve(layer, format):
     options = {
         "dtype": torch.bfloat16,
         "activation": oracle.SILU,
+        "activation_precision": None,
         "weight_input": False,
         "batch_invariant": False,
     }
-    projections = (Parameters(layer, prefix, format=format) for prefix in ("w13", "w2"))
+    projections = (Parameters(layer, prefix, Scheme(format)) for prefix in ("w13", "w2"))
     return ServedExperts(*projections, name="layers.3", **options)
 
 
@@ -137,6 +142,30 @@ def test_one_line_counts_the_layers_by_their_fate(caplog, monkeypatch):
 def test_layers_beyond_our_limits_are_left_before_any_weight_exists(layer):
     with pytest.raises(policy.Unserved):
         check_limits(*layer)
+
+
+@pytest.mark.parametrize("bases", [(Base,), (type("Plain", (), {}), Base)], ids=["abstract", "plain-first"])
+def test_a_method_is_taken_over_whatever_its_first_base(bases):
+    stock = type(Base)("Stock", bases, {"owner": "theirs"})
+    method = stock()
+    hooks.take_over(method, type(Base)("Mixin", (Base,), {"owner": "ours"}))
+    assert (method.owner, type(method).__name__) == ("ours", "Stock")
+    hooks.let_go(method)
+    assert type(method) is stock
+
+
+@pytest.mark.parametrize(
+    ("group", "shard", "count"), [(128, 256, 1), (128, 192, 2), (128, 96, 4), (-1, 48, 1)]
+)
+def test_a_cut_group_is_divided_no_further_than_needed(group, shard, count):
+    scheme = Scheme("int4", grouping=SimpleNamespace(group_size=group))
+    assert groups.repeats(scheme, 256, 768, shard) == count
+
+
+@pytest.mark.parametrize("sizes", [(256, 768, 48), (192, 768, 768), (256, 320, 160)])
+def test_groups_that_no_division_fits_are_left(sizes):
+    with pytest.raises(policy.Unserved, match="groups of 128"):
+        groups.repeats(Scheme("int4", grouping=SimpleNamespace(group_size=128)), *sizes)
 
 
 def test_a_mistyped_switch_is_not_taken_for_off(monkeypatch):

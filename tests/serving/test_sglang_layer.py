@@ -19,7 +19,8 @@ from expert_checkpoints import (
     inputs,
     repack_fp4,
 )
-from sglang_rig import build, call, load, routed_inputs
+from quantizer_kinds import AWQ, ON_HOPPER, is_online, wna16
+from sglang_rig import build, call, load, routed_inputs, shards
 
 from moe_kernels import Activation, Routing
 from moe_kernels.adapters import sglang as adapter
@@ -63,7 +64,11 @@ def test_fp4_in_the_checkpoint_layout(kind):
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize("kind", ["bf16", "fp8-tensor", "fp8-block", "modelopt-nvfp4", "gpt-oss"])
+@pytest.mark.parametrize(
+    "kind",
+    ["bf16", "fp8-tensor", "fp8-block", "modelopt-nvfp4", "gpt-oss"]
+    + [kind for kind in ON_HOPPER if not is_online(kind)],
+)
 def test_graph_survives_a_reload(kind):
     checkpoint, update = Checkpoint(kind), Checkpoint(kind, seed=1)
     layer = ours(checkpoint, routed_scaling_factor=2.5)
@@ -128,19 +133,6 @@ def test_a_fused_shared_expert_is_the_last_one():
     checkpoint.check(call(layer, x, weights, ids), 2.5 * checkpoint.experts(x, weights, ids))
 
 
-def shards(checkpoint, split):
-    """The layers of two ranks. Their results are partial sums."""
-    from sglang.srt.runtime_context import get_parallel
-
-    for rank in range(2):
-        place = {}
-        for group in ("tp", "attn_tp", f"moe_{split}"):
-            place |= {f"{group}_size": 2, f"{group}_rank": rank, f"{group}_group": None}
-        with get_parallel().override(**place):
-            layer = ours(checkpoint)
-        yield layer
-
-
 @pytest.mark.parametrize("split", ["tp", "ep"])
 @pytest.mark.parametrize("kind", ["bf16", "fp8-block", "modelopt-nvfp4", "ct-fp8-channel"])
 def test_the_shards_of_two_ranks_add_up(kind, split):
@@ -191,7 +183,7 @@ def test_an_update_keeps_every_address(kind, monkeypatch):
     ("options", "reason"),
     [
         ({"gemm1_clamp_limit": 3.0}, "the gated activation silu with alpha None and clamp 3.0"),
-        ({"kind": "fp8-online"}, "weights that are quantised while loading"),
+        ({"kind": wna16(AWQ | {"version": "gemv"})}, "AWQ's version gemv"),
     ],
 )
 def test_other_layers_stay_with_sglang_unless_strict(options, reason, monkeypatch):
@@ -218,7 +210,7 @@ def test_other_servers_get_the_default_runner_unless_strict(arguments, reason, m
 
 
 def test_it_is_said_when_sglang_overrules_the_flag(caplog):
-    """As it does for mxfp8 checkpoints while it resolves the arguments."""
+    """As it may for a model while it resolves the arguments."""
     from sglang.srt.runtime_context import get_context
 
     get_context().override("test", moe_runner_backend="triton")

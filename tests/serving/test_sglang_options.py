@@ -117,7 +117,7 @@ def test_every_format_can_go_back(kind, monkeypatch):
     """SGLang's processing needs its compiled kernels, so it is only seen to be called."""
     checkpoint, processed = Checkpoint(kind), []
     layer = build(checkpoint)
-    layer.new_option, stock = True, type(layer.quant_method).__bases__[1]
+    layer.new_option, stock = True, type(layer.quant_method).__bases__[-1]
     monkeypatch.setattr(stock, "process_weights_after_loading", lambda _, layer: processed.append(layer))
     runner = "marlin" if kind in ("modelopt-nvfp4", "ct-nvfp4") else "triton"
     assert_left(load(layer, checkpoint), "the layer's new_option", runner)

@@ -67,10 +67,7 @@ def resolved(tmp_path):
 @pytest.mark.parametrize(
     ("config", "gpu", "arguments", "runner", "reason"),
     [
-        (DEEPSEEK_V4, "hopper", {}, "flashinfer_mxfp4", "fp4 experts in an fp8 checkpoint"),
-        (MIMO, "hopper", {}, "marlin", "fp4 experts in an fp8 checkpoint"),
         (QWEN, "blackwell", {"quantization": "nvfp4_online"}, "flashinfer_trtllm", "the nvfp4_online format"),
-        (QWEN, "hopper", {"quantization": "mxfp8"}, "flashinfer_trtllm", "the mxfp8 format"),
         (QWEN, "hopper", DEEPEP, "deep_gemm", "the deepep_v2 dispatcher"),
         (QWEN | {"architectures": ["FlintForCausalLM"]}, "hopper", {}, "triton", "FlintForCausalLM needs"),
     ],
@@ -86,6 +83,29 @@ def test_a_server_that_we_cannot_serve_is_as_without_us(
     assert named.resolved_dict() == without.resolved_dict()
     sglang_rig.publish(named)
     assert get_moe_runner_backend().value == runner and f"all are left to SGLang ({reason}" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("config", "arguments", "runner"),
+    [
+        (DEEPSEEK_V4, {}, "flashinfer_mxfp4"),
+        (MIMO, {}, "marlin"),
+        (QWEN, {"quantization": "mxfp8"}, "flashinfer_trtllm"),
+    ],
+)
+def test_we_replace_the_runner_that_a_format_would_need(config, arguments, runner, resolved):
+    from sglang.srt.layers.moe.utils import get_moe_runner_backend
+
+    from moe_kernels.adapters.sglang.arguments import TARGET, own_choice
+
+    sglang_rig.publish(resolved(config, "hopper", **arguments))
+    assert (get_moe_runner_backend().value, own_choice(TARGET)) == ("moe_kernels", runner)
+
+
+def test_fp4_experts_that_the_user_wants_in_fp8_stay_with_sglang(resolved, caplog):
+    os.environ["SGLANG_DSV4_FP4_DEQUANT"] = "1"
+    sglang_rig.publish(resolved(DEEPSEEK_V4, "hopper"))
+    assert "all are left to SGLang (SGLANG_DSV4_FP4_DEQUANT)" in caplog.text
 
 
 def test_a_declined_layer_gets_sglangs_choice_and_the_others_are_served(resolved):

@@ -22,6 +22,7 @@ from expert_checkpoints import (
     inputs,
     repack_fp4,
 )
+from quantizer_kinds import AWQ, ON_HOPPER, gptq, packed
 from vllm_rig import Layer, engine_config
 
 from moe_kernels import Activation, Routing
@@ -86,7 +87,8 @@ def test_fp4_in_the_checkpoint_layout(kind):
 @pytest.mark.parametrize(
     ("kind", "fused"),
     [("bf16", False)]
-    + [(kind, True) for kind in ("bf16", "fp8-tensor", "fp8-block", "ct-fp8-channel", "ct-nvfp4", "gpt-oss")],
+    + [(kind, True) for kind in ("bf16", "fp8-tensor", "fp8-block", "ct-fp8-channel", "ct-nvfp4", "gpt-oss")]
+    + [(kind, True) for kind in ON_HOPPER],
 )
 def test_graph_survives_a_reload(kind, fused):
     checkpoint, update = Checkpoint(kind), Checkpoint(kind, seed=1)
@@ -183,7 +185,7 @@ def test_activations(options, activation):
     check(ours(checkpoint, **options), checkpoint)
 
 
-@pytest.mark.parametrize("kind", ["bf16", "modelopt-fp8", "modelopt-nvfp4"])
+@pytest.mark.parametrize("kind", ["bf16", "modelopt-fp8", "modelopt-nvfp4", "awq"])
 def test_ungated_experts(kind, monkeypatch):
     from vllm.platforms import current_platform
 
@@ -228,7 +230,7 @@ def test_a_reload_keeps_every_address(kind, fused, mode, monkeypatch):
 
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="stands in for a GPU")
-@pytest.mark.parametrize("kind", ["bf16", "fp8-block", *FP4_KINDS])
+@pytest.mark.parametrize("kind", ["bf16", "fp8-block", *FP4_KINDS, "awq"])
 def test_offloaded_weights_go_back_to_the_host(kind, monkeypatch):
     """vLLM's own loading context decides. Only its view of host memory needs a GPU, and is left out."""
     from vllm.model_executor.model_loader import utils
@@ -261,7 +263,7 @@ def _as_if_on(device, context, module):
         yield
 
 
-@pytest.mark.parametrize("kind", ["fp8-block", "ct-nvfp4", "gpt-oss"])
+@pytest.mark.parametrize("kind", ["fp8-block", "ct-nvfp4", "gpt-oss", "awq", "gptq-int4"])
 def test_load_balancing_can_move_experts(kind, monkeypatch):
     repack_fp4(monkeypatch)
     checkpoint, (x, logits) = Checkpoint(kind), inputs(9)
@@ -295,7 +297,11 @@ def with_lora():
     [
         (lambda: {"config": with_lora()}, "LoRA"),
         (lambda: {"activation": "swiglustep"}, "the activation swiglustep"),
-        (lambda: {"kind": "ct-int8"}, "the weight format of CompressedTensorsW8A8Int8MoEMethod"),
+        (lambda: {"kind": packed(8, 128, symmetric=False)}, "int8 weights with zero points"),
+        (lambda: {"kind": packed(2, 128)}, "integer weights of 2 bits"),
+        (lambda: {"kind": gptq(checkpoint_format="marlin")}, "GPTQ's checkpoint format marlin"),
+        (lambda: {"kind": AWQ | {"version": "gemv"}}, "AWQ's version gemv"),
+        (lambda: {"kind": "gptq-int4", "activation": "swigluoai"}, "int4 weights under an activation that"),
     ],
 )
 def test_other_layers_stay_with_vllm_unless_strict(options, reason, monkeypatch):

@@ -30,7 +30,20 @@ def test_every_rank_gets_the_whole_result(ranks, kind, split, fused):
 
 
 @pytest.mark.parametrize(("kind", "size", "held"), vllm_rank.UNEVEN)
-def test_shards_that_cut_through_blocks(ranks, kind, size, held):
+def test_shards_that_cut_through_blocks_or_groups(ranks, kind, size, held):
     for cases in ranks:
         case = cases[f"{kind} {size}"]
         assert case["error"] < 0.01 and case["w2"][2] == held
+
+
+@pytest.mark.parametrize(("kind", "size"), vllm_rank.SPLIT)
+def test_the_quantisers_formats_are_split_by_tensor(ranks, kind, size):
+    for cases in ranks:
+        assert cases[kind]["error"] < 0.01 and cases[kind]["w2"] == [EXPERTS, HIDDEN, size // 2]
+
+
+@pytest.mark.parametrize("kind", ["awq", "online-fp8"])
+def test_the_quantisers_formats_are_split_by_expert(ranks, kind):
+    for cases in ranks:
+        case = cases[f"{kind} ep"]
+        assert case["error"] < 0.01 and case["w2"] == [EXPERTS // 2, HIDDEN, INTERMEDIATE]

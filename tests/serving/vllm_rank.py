@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import oracle
+import quantizer_kinds
 import vllm_rig
 from expert_checkpoints import KINDS, TOP_K, Checkpoint, inputs
 
@@ -13,6 +14,11 @@ from moe_kernels import Routing
 # (kind, intermediate size, what a rank holds of it). At 384, the ranks meet inside an fp8 block, which is
 # refined or padded. At 160, gpt-oss's ranks get 96 and 64 columns.
 UNEVEN = [("fp8-block", 384, 192), ("ct-fp8-block", 384, 256), ("gpt-oss", 160, 128)]
+# So they do inside a group of 128, which we divide for compressed-tensors and moe_wna16 does for the others.
+UNEVEN += [(kind, 384, 192) for kind in ("ct-int4-zp", "ct-int8-g128", "gptq-int4", "awq", "wna16-gptq-v2")]
+UNEVEN += [("online-fp8-block", 384, 256)]
+# vLLM wants whole multiples of 256 on each rank for W4A8.
+SPLIT = [(kind, 512 if "w4a" in kind else 256) for kind in quantizer_kinds.KINDS]
 
 
 def run(checkpoint, split, fused):
@@ -38,4 +44,6 @@ if __name__ == "__main__":
     cases |= {
         f"{kind} {size}": run(Checkpoint(kind, intermediate=size), "tp", True) for kind, size, _ in UNEVEN
     }
+    cases |= {kind: run(Checkpoint(kind, intermediate=size), "tp", True) for kind, size in SPLIT}
+    cases |= {f"{kind} ep": run(Checkpoint(kind), "ep", False) for kind in ("awq", "online-fp8")}
     Path(result).write_text(json.dumps(cases))

@@ -1,6 +1,7 @@
 """Builds, loads and calls vLLM's real MoE layer as its model loader and runner do. Skips without vLLM."""
 
 import contextlib
+import copy
 import functools
 import importlib.util
 import os
@@ -8,6 +9,7 @@ import tempfile
 from types import SimpleNamespace
 
 import pytest
+import quantizer_kinds
 import torch
 from expert_checkpoints import DEVICE, EXPERTS, HIDDEN, TOP_K, compressed_tensors_config
 
@@ -51,9 +53,30 @@ def engine_config(world=1, expert_parallel=False, *, fused_routing=True):
     return config
 
 
-def quant_config(kind):
+def parsed(settings):
+    """A checkpoint's `quantization_config`, or an online mode."""
+    from vllm.config.quantization import resolve_quantization_config
     from vllm.model_executor.layers.quantization import get_quantization_config as named
 
+    if settings["quant_method"] == "online":
+        return named("online")(resolve_quantization_config("online", {"moe": settings["name"]}))
+    return named(settings.get("override", settings["quant_method"])).from_config(copy.deepcopy(settings))
+
+
+def quant_config(kind):
+    """Of a kind's name, or of its settings. One of vLLM's is passed on."""
+    from vllm.model_executor.layers.quantization import get_quantization_config as named
+
+    if not isinstance(kind, str):
+        return parsed(kind) if isinstance(kind, dict) else kind
+    if kind == "deepseek-v4":
+        from vllm.models.deepseek_v4.quant_config import DeepseekV4FP8Config
+
+        config = DeepseekV4FP8Config.from_config(quantizer_kinds.KINDS[kind].config)
+        config._resolved_expert_dtype, config._resolved_moe_quant_algo = "fp4", ""  # from the model's config
+        return config
+    if kind in quantizer_kinds.KINDS:
+        return parsed(quantizer_kinds.KINDS[kind].config)
     if kind.startswith("ct-"):
         return named("compressed-tensors").from_config(compressed_tensors_config(kind))
     return {
@@ -64,6 +87,18 @@ def quant_config(kind):
         "mxfp4": lambda: named("mxfp4")(),
         "gpt-oss": lambda: named("gpt_oss_mxfp4")(),
     }.get(kind, lambda: None)()
+
+
+@contextlib.contextmanager
+def _any_capability():
+    """moe_wna16 refuses AWQ on a device that has no compute capability."""
+    from vllm.model_executor.layers.quantization import moe_wna16
+    from vllm.platforms.interface import DeviceCapability
+
+    with pytest.MonkeyPatch.context() as patch:
+        hopper = SimpleNamespace(get_device_capability=lambda: DeviceCapability(9, 0))
+        patch.setattr(moe_wna16, "current_platform", hopper)
+        yield
 
 
 class Layer:
@@ -82,7 +117,7 @@ class Layer:
                 "activation": "swigluoai",
                 "routed_experts_cls": GptOssRoutedExperts,
             }
-        with self._current(), torch.device(DEVICE):
+        with self._current(), torch.device(DEVICE), _any_capability():
             self.moe = FusedMoEFactory(
                 EXPERTS,
                 top_k,
@@ -103,10 +138,13 @@ class Layer:
         return self.experts.quant_method
 
     def load(self, checkpoint):
+        from vllm.model_executor.model_loader.reload import finalize_layerwise_processing
         from vllm.model_executor.model_loader.utils import process_weights_after_loading
 
         with self._current():
             self._load(checkpoint)
+            if self.method.uses_meta_device:
+                finalize_layerwise_processing(self.moe, MODEL_CONFIG)
             process_weights_after_loading(self.moe, MODEL_CONFIG, torch.device(DEVICE))
 
     @contextlib.contextmanager
@@ -118,10 +156,13 @@ class Layer:
             yield
 
     def _load(self, checkpoint):
+        if not checkpoint.fused:
+            named = ((f"{PREFIX}.{e}.{name}.{suffix}", t) for e, name, suffix, t in checkpoint.tensors())
+            if (config := self.experts.quant_config) is not None:  # as vLLM's AutoWeightsLoader does
+                named = config.get_checkpoint_weight_mapper().apply(named)
+            list(self.moe.load_weights((name.removeprefix(f"{PREFIX}."), tensor) for name, tensor in named))
+            return
         for expert, projection, suffix, tensor in checkpoint.tensors():
-            if not checkpoint.fused:
-                list(self.moe.load_weights([(f"{expert}.{projection}.{suffix}", tensor)]))
-                continue
             prefix = "w2" if projection == "down_proj" else "w13"
             parameter = getattr(self.experts, name := f"{prefix}_{suffix}")
             stored = tensor.T if (checkpoint.format, suffix) == ("dense", "weight") else tensor

@@ -16,8 +16,8 @@ from ...spec.workspace import workspace_bytes
 from .parameters import Parameters
 from .policy import Unserved, probing, strict
 
-# Static scales of the activations: each token's own scale is at least as exact.
-_UNREAD = ("input_scale", "input_global_scale")
+# Static scales of the activations, where each token's own is at least as exact; and what the tensors repeat.
+_UNREAD = ("input_scale", "input_global_scale", "weight_shape")
 
 
 def check_limits(dtype: torch.dtype, experts: int, top_k: int) -> None:
@@ -34,7 +34,7 @@ class ServedExperts:
     def __init__(
         self, w13: Parameters, w2: Parameters, *, name: str, dtype: torch.dtype, **options: Any
     ) -> None:
-        """`options` are `activation`, `weight_input` and `batch_invariant`."""
+        """`options` are `activation`, `activation_precision`, `weight_input` and `batch_invariant`."""
         self._projections, self._name, self._dtype = (w13, w2), name, dtype
         self._weight_input, self._options = options.pop("weight_input"), options
         self.backend = ""  # chosen by the first `prepare`
@@ -52,12 +52,13 @@ class ServedExperts:
 
     def prepare(self, layer: nn.Module, top_k: int, routing: Routing | None = None, logits: int = 0) -> None:
         """Follows every load. Calls will route by `routing` over `logits` experts, or else bring ids."""
-        if all(projection.is_repacked(layer) for projection in self._projections):
+        if all(projection.is_converted(layer) for projection in self._projections):
             return
         first = not self.backend
         w13, w2 = (projection.read(layer) for projection in self._projections)
         wanted = self.backend or ("cutlass" if strict() else dispatch.resolve("auto"))
-        options = Options(weight_input=self._weight_input, precision=None, backend=wanted, **self._options)
+        settings: dict[str, Any] = dict(self._options, weight_input=self._weight_input, backend=wanted)
+        options = Options(precision=settings.pop("activation_precision"), **settings)
         spec = routing.spec(logits) if routing else None
         problem = layer_problem(self._dtype, w13, w2, top_k, spec, options)
         try:

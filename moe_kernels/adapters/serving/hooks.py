@@ -56,7 +56,12 @@ def require(owner: object, *names: str) -> None:
 
 @functools.cache
 def _with_mixin(mixin: type, stock: type) -> type:
-    return type(stock)(stock.__name__, (mixin, stock), {"__module__": mixin.__module__})
+    """An object changes class only if both add `__dict__` to the same root. The first base sees to that."""
+    root = stock
+    while root.__dictoffset__ and root.__base__:
+        root = root.__base__
+    bases = type("Layout", (root,), {}), mixin, stock
+    return type(stock)(stock.__name__, bases, {"__module__": mixin.__module__})
 
 
 def take_over(method: object, mixin: type) -> None:
@@ -65,6 +70,11 @@ def take_over(method: object, mixin: type) -> None:
     method.__class__ = _with_mixin(mixin, stock)
 
 
+def stock_class(method: object) -> type:
+    """Of a method that was taken over."""
+    return type(method).__bases__[-1]
+
+
 def let_go(method: object) -> None:
     """Undoes `take_over`."""
-    method.__class__ = type(method).__bases__[1]
+    method.__class__ = stock_class(method)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from sglang.srt.arg_groups.model_override_base import model_config_of
 from sglang.srt.arg_groups.overrides import declare_resolution, resolution_result
+from sglang.srt.environ import envs
 from sglang.srt.runtime_context import get_context, get_exec, get_server_args, get_spec
 
 from moe_kernels_plugins import SGLANG_BACKEND
@@ -21,8 +22,7 @@ from ..serving.policy import Unserved, check_obstacles, leave
 
 TARGET, DRAFT = "moe_runner_backend", "speculative_moe_runner_backend"
 _OWN_CHOICES = "_moe_kernels_own_choices"  # on the record, which carries it to the workers
-# Values of --quantization.
-_FP8_CHECKPOINTS, _NEEDING_A_RUNNER = ("fp8",), ("mxfp8", "nvfp4_online")
+_NEEDING_A_RUNNER = ("nvfp4_online",)  # values of --quantization
 # Architectures that demand one of SGLang's runners by name.
 _NAMING_A_RUNNER = ("BeamFor", "ErgoFor", "FlintFor", "NemotronShortcutFor", "Step5For")
 
@@ -80,9 +80,7 @@ def _obstacles(server_args: Any) -> dict[str, Any]:
     model = model_config_of(server_args)
     architecture = (model.hf_config.architectures or [""])[0]
     return obstacles | {
-        "fp4 experts in an fp8 checkpoint": model.is_fp4_experts
-        and model.quantization in _FP8_CHECKPOINTS
-        and model.nvfp4_moe_meta is None,
+        "SGLANG_DSV4_FP4_DEQUANT": model.is_fp4_experts and envs.SGLANG_DSV4_FP4_DEQUANT.get(),
         "the activation situ": optional(model.hf_text_config, "hidden_act") == "situ",
         f"{architecture} needs one of SGLang's runners": architecture.startswith(_NAMING_A_RUNNER),
     }

@@ -9,10 +9,14 @@ from sglang.srt.layers.moe.utils import MoeRunnerBackend, current_moe_backends
 from sglang.srt.runtime_context import get_model
 
 from ..serving.hooks import let_go
+from ..serving.options import optional
 from ..serving.policy import Unserved, leave
+from . import schemes, translate
 
 REASON = "_moe_kernels_unserved"
 LOADING = ("process_weights_after_loading", "restore_weights_before_loading")
+_ONLY_UNDER_AUTO = ("GPTQMarlinMoEMethod", "AWQMoEMethod")
+_SUITED = (MoeRunnerBackend.TRITON, MoeRunnerBackend.MARLIN, None)  # W4A8's methods need no runner
 
 
 @contextlib.contextmanager
@@ -34,19 +38,27 @@ def settle(layer: FusedMoE, backend: MoeRunnerBackend, reason: str) -> None:
 def hand_back(layer: FusedMoE, unserved: Unserved) -> None:
     """For a layer that is loaded but not processed.
 
-    Its weights and its model's routing suit Triton's and Marlin's runners, so it gets one of those.
+    Its weights and its model's routing suit Triton's and Marlin's runners, so it gets one of those. Neither
+    reads groups that we have divided, or mxfp8, or FP4 experts as an fp8 checkpoint's method loads them.
     """
     method, config = layer.quant_method, layer.moe_runner_config
     reason = leave(layer.layer_name, str(unserved))
+    is_divided = translate.group_repeats(schemes.scheme(layer, method), layer) > 1
+    asked = MoeRunnerBackend.AUTO if type(method).__name__ in _ONLY_UNDER_AUTO else MoeRunnerBackend.TRITON
     let_go(method)
     del method.runner
-    with as_if_chosen(MoeRunnerBackend.TRITON, explicit=True):
+    with as_if_chosen(asked, explicit=not asked.is_auto()):
         method.create_moe_runner(layer, config)
         backend = method.get_moe_runner_backend(layer)
-    if backend not in (MoeRunnerBackend.TRITON, MoeRunnerBackend.MARLIN):
+    if (
+        backend not in _SUITED
+        or is_divided
+        or optional(method, "use_mxfp8")
+        or optional(method, "is_fp4_expert")
+    ):
         raise Unserved(
             f"moe_kernels cannot serve {layer.layer_name} ({reason}), and learned of it after the weights "
-            "were loaded in another order than SGLang's kernel needs. Choose another --moe-runner-backend."
+            "were loaded in another form than SGLang's kernel needs. Choose another --moe-runner-backend."
         )
     layer.runner, layer.runner_backend, config.runner_backend = method.runner, backend, backend
-    settle(layer, backend, reason)
+    settle(layer, backend or asked, reason)

@@ -22,7 +22,7 @@ from moe_kernels_plugins import SGLANG_BACKEND
 from ..serving.experts import ServedExperts
 from ..serving.hooks import SGLANG, require, take_over
 from ..serving.policy import Unserved, leave, probing, report
-from . import known, translate
+from . import known, schemes, translate
 from .arguments import DRAFT, TARGET, own_choice
 from .fallback import REASON, as_if_chosen, settle
 from .method import OVERRIDES, Core, Method
@@ -51,7 +51,7 @@ class _Undecided:
         # The weights are created and loaded as for Triton: in the checkpoint's order, unpadded.
         with as_if_chosen(MoeRunnerBackend.TRITON, explicit=True), probing("the checkpoint's method"):
             method = _checkpoint_method(layer)
-            translate.weight_format(layer, method)
+            translate.check_scheme(schemes.scheme(layer, method), layer)
             known.METHOD.check_overrides(type(method), FusedMoEMethodBase)
             take_over(method, Method)
             layer.quant_method = method
@@ -59,7 +59,7 @@ class _Undecided:
 
 
 def _checkpoint_method(layer: FusedMoE) -> FusedMoEMethodBase:
-    """nvfp4 has no Triton kernel. It is constructed for Marlin, which loads as Triton does."""
+    """What has no Triton kernel is constructed for Marlin, which loads as Triton does."""
 
     def construct(backend: MoeRunnerBackend) -> FusedMoEMethodBase:
         with as_if_chosen(backend, explicit=True), probing(f"the checkpoint's method for {backend.value}"):

@@ -34,9 +34,9 @@ ADDITIONS = Known(
 METHOD = Known(
     "the method",
     honoured="""create_moe_runner get_moe_runner_backend process_weights_after_loading
-        restore_weights_before_loading apply runner""",
-    # The last three serve kernels that route, and LoRA.
-    harmless="create_weights get_moe_routing_method_type get_triton_quant_info get_moe_quant_info",
+        restore_weights_before_loading apply runner create_weights""",
+    # They serve kernels that route, and LoRA.
+    harmless="get_moe_routing_method_type get_triton_quant_info get_moe_quant_info",
 )
 # What the runner and the dispatcher pass. The tokens come unrounded beside `hidden_states_pre_quant`.
 CALL = Known(

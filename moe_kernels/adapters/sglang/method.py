@@ -16,9 +16,10 @@ from sglang.srt.runtime_context import get_exec
 from moe_kernels_plugins import SGLANG_BACKEND
 
 from ..serving.experts import ServedExperts
-from ..serving.options import attributes
+from ..serving.groups import refined
+from ..serving.options import attributes, optional
 from ..serving.policy import Unserved
-from . import known, translate
+from . import known, schemes, translate
 from .fallback import LOADING, hand_back
 
 OVERRIDES = ("create_moe_runner", "get_moe_runner_backend", *LOADING, "apply")
@@ -29,6 +30,13 @@ class Method(FusedMoEMethodBase):
     load_up_proj_weight_first = False
     when_prepared: Callable[[], None] | None = None
     model_scales = False  # applies the routed scaling that it has also asked of the runner
+
+    def create_weights(self, layer: FusedMoE, **sizes: Any) -> None:
+        scheme = schemes.scheme(layer, self)
+        if optional(self, "is_fp4_expert"):  # as SGLang's FP4 runners ask for them
+            sizes["fp4_scale_dtype"] = torch.float8_e8m0fnu
+        with refined(scheme, translate.group_repeats(scheme, layer), sizes) as arguments:
+            super().create_weights(layer=layer, **arguments)
 
     def create_moe_runner(self, layer: FusedMoE, moe_runner_config: MoeRunnerConfig) -> None:
         config = self.moe_runner_config = moe_runner_config
@@ -44,16 +52,18 @@ class Method(FusedMoEMethodBase):
         for owner, names in zip((layer, self), self._born_with, strict=True):
             known.ADDITIONS.check_additions(owner, names)
         translate.check_layer(layer)
+        translate.check_scheme(schemes.scheme(layer, self), layer)
         self.served = self._translate(layer)
         self.served.check(layer, harmless=("blockscale_swizzled",))  # room for another kernel's layout
 
     def _translate(self, layer: FusedMoE) -> ServedExperts:
-        config = layer.moe_runner_config
+        config, scheme = layer.moe_runner_config, schemes.scheme(layer, self)
         return ServedExperts(
-            *translate.parameters(layer),
+            *translate.parameters(layer, scheme),
             name=layer.layer_name or f"MoE layer {layer.layer_id}",
             dtype=config.params_dtype,
             activation=translate.activation(config),
+            activation_precision=scheme.precision,
             weight_input=config.apply_router_weight_on_input,
             batch_invariant=get_exec().deterministic.enable_deterministic_inference,
         )

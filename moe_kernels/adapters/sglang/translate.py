@@ -2,30 +2,18 @@
 
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.moe_runner.base import MoeRunnerConfig
-from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase
 from sglang.srt.runtime_context import get_device
 from torch import nn
 
-from ...formats import nvfp4
 from ...spec.activation import Activation
 from ..serving.experts import check_limits
+from ..serving.groups import repeats
 from ..serving.options import optional
-from ..serving.parameters import Parameters
 from ..serving.policy import Unserved
+from ..serving.schemes import Scheme
 from . import known
+from .parameters import Parameters
 
-# Exact names of methods and compressed-tensors schemes: a subclass may mean something else.
-_FORMATS = {
-    "UnquantizedFusedMoEMethod": "dense",
-    "Fp8MoEMethod": "fp8",
-    "ModelOptFp8MoEMethod": "fp8",
-    "CompressedTensorsW8A8Fp8MoE": "fp8",
-    "ModelOptNvFp4FusedMoEMethod": "nvfp4",
-    "CompressedTensorsW4A4Nvfp4MoE": "nvfp4",
-    "CompressedTensorsW4A16Nvfp4MoE": "nvfp4",
-    "Mxfp4MoEMethod": "mxfp4",
-    "CompressedTensorsW4A16Mxfp4MoE": "mxfp4",
-}
 _SCALING_OFF_CUDA = ("deepseek_v2", "glm4_moe", "glm4_moe_lite", "minicpm5")  # modules of sglang.srt.models
 
 
@@ -40,33 +28,30 @@ def check_layer(layer: FusedMoE) -> None:
     activation(config)
 
 
-def weight_format(layer: FusedMoE, method: FusedMoEMethodBase) -> str:
-    name, config = type(layer.scheme or method).__name__, optional(method, "quant_config")
-    if name not in _FORMATS:
-        raise Unserved(f"the weight format of {name}")
-    if optional(method, "use_mxfp8") or optional(method, "is_fp4_expert"):
-        raise Unserved("mxfp8 or fp4 experts in an fp8 checkpoint")
-    if name.startswith(("Fp8", "ModelOpt")):
-        if not getattr(config, f"is_checkpoint_{_FORMATS[name]}_serialized"):
-            raise Unserved("weights that are quantised while loading")
-        if optional(config, "is_awq"):
-            raise Unserved("nvfp4 with AWQ's input scales")
-        if (group := optional(config, "group_size")) not in (None, nvfp4.GROUP):
-            raise Unserved(f"nvfp4 in groups of {group}")
-    return _FORMATS[name]
+def check_scheme(scheme: Scheme, layer: FusedMoE) -> None:
+    group_repeats(scheme, layer)
+    if _is_interleaved(layer.moe_runner_config):
+        scheme.check_interleaved()
 
 
-def parameters(layer: FusedMoE) -> tuple[Parameters, Parameters]:
+def group_repeats(scheme: Scheme, layer: FusedMoE) -> int:
+    shard = layer.intermediate_size_per_partition
+    return repeats(scheme, layer.hidden_size, shard * layer.moe_tp_size, shard)
+
+
+def _is_interleaved(config: MoeRunnerConfig) -> bool:
+    return bool(config.gate_up_interleaved and config.gemm1_alpha is not None)
+
+
+def parameters(layer: FusedMoE, scheme: Scheme) -> tuple[Parameters, Parameters]:
     """Valid once the method has created its weights. Tensor parallelism may refine each grid of scales."""
-    config, format = layer.moe_runner_config, weight_format(layer, layer.quant_method)
-    owner = layer.scheme or layer.quant_method
-    up = optional(owner, "weight_block_size")
-    down = optional(owner, "w2_weight_block_size") or up
-    interleaved = config.gate_up_interleaved and config.gemm1_alpha is not None
+    owner, interleaved = layer.scheme or layer.quant_method, _is_interleaved(layer.moe_runner_config)
+    up = optional(owner, "weight_block_size") if scheme.has_block_grid else None
+    down = up and (optional(owner, "w2_weight_block_size") or up)
     if type(owner).__name__ == "ModelOptNvFp4FusedMoEMethod":  # for the others, Inkling reorders as it loads
         interleaved = interleaved or bool(optional(layer, "inference_moe_w13_interleaved"))
-    w13 = Parameters(layer, "w13", format=format, block=up and tuple(up), interleaved=interleaved)
-    return w13, Parameters(layer, "w2", format=format, block=down and tuple(down))
+    w13 = Parameters(layer, "w13", scheme, block=up and tuple(up), interleaved=interleaved)
+    return w13, Parameters(layer, "w2", scheme, block=down and tuple(down))
 
 
 def activation(config: MoeRunnerConfig) -> Activation:

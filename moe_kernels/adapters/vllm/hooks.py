@@ -9,15 +9,15 @@ from vllm import envs
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
-from vllm.model_executor.layers.quantization.online.requantization import skip_checkpoint_backend_selection
 from vllm.model_executor.model_loader import utils as loading
 
 from ..serving.experts import ServedExperts
 from ..serving.hooks import VLLM, require, take_over
 from ..serving.policy import Unserved, leave, probing, report
-from . import known, translate
+from . import known, schemes, translate
 from .fallback import REASON, decline
 from .method import OVERRIDES, Method
+from .selection import no_kernel_chosen
 
 
 def attach() -> None:
@@ -38,18 +38,19 @@ def attach() -> None:
     @functools.wraps(stock_method)
     def get_quant_method(layer: RoutedExperts, *args: Any, **kwargs: Any) -> FusedMoEMethodBase:
         def without_kernel() -> FusedMoEMethodBase:
-            with skip_checkpoint_backend_selection():
+            with no_kernel_chosen():
                 return stock_method(layer, *args, **kwargs)
 
         if hasattr(layer, REASON):
             return stock_method(layer, *args, **kwargs)
-        untouched = dict(vars(layer.moe_config))
+        untouched, config = dict(vars(layer.moe_config)), get_current_vllm_config()
         try:
-            translate.check_layer(layer, get_current_vllm_config())
+            translate.check_layer(layer, config)
             with probing("the checkpoint's method"):
                 method = without_kernel()
-                translate.weight_format(method)
-                if translate.pad_to_whole_blocks(method):
+                scheme = schemes.scheme(layer, method, type(method), config)
+                translate.check_scheme(scheme, layer.moe_config)
+                if translate.pad_to_whole_blocks(method, scheme):
                     method = without_kernel()
             known.METHOD.check_overrides(type(method), FusedMoEMethodBase)
         except Unserved as reason:

@@ -15,9 +15,12 @@ from vllm.v1.worker.workspace import current_workspace_manager, is_workspace_man
 
 from ...spec.routing import Routing
 from ..serving.experts import ServedExperts
+from ..serving.groups import refined
+from ..serving.hooks import stock_class
 from ..serving.options import attributes
 from ..serving.policy import Unserved
-from . import fallback, known, translate
+from ..serving.schemes import Scheme
+from . import fallback, known, schemes, translate
 from .modular import MoeKernelsExperts
 
 OVERRIDES = ("process_weights_after_loading", "is_monolithic", "apply", "apply_monolithic", "supports_eplb")
@@ -37,13 +40,15 @@ class Method(FusedMoEMethodBase):
         return self._routing is not None
 
     def create_weights(self, layer: RoutedExperts, **sizes: Any) -> None:
-        super().create_weights(layer, **sizes)
+        self._config, self._sizes = get_current_vllm_config(), sizes
+        scheme = self._scheme(layer)
+        with refined(scheme, translate.group_repeats(scheme, self.moe), sizes) as arguments:
+            super().create_weights(layer, **arguments)
         if self.moe.hidden_dim != self.moe.hidden_dim_unpadded:  # for a dispatcher; no loader writes there
             for name, parameter in layer.named_parameters(recurse=False):
                 if name.startswith(("w13_", "w2_")) and parameter.dim() == 3:
                     parameter.data.zero_()
         self.experts_cls = MoeKernelsExperts
-        self._config, self._sizes = get_current_vllm_config(), sizes
         self.served = self._translate(layer)
 
     def note_construction(self, layer: RoutedExperts) -> None:
@@ -54,15 +59,21 @@ class Method(FusedMoEMethodBase):
         for owner, names in zip((layer, self), self._born_with, strict=True):
             known.ADDITIONS.check_additions(owner, names)
         translate.check_layer(layer, self._config)
+        translate.check_scheme(self._scheme(layer), self.moe)
         self.served = self._translate(layer)
         self.served.check(layer, harmless=("e_score_correction_bias",))
 
+    def _scheme(self, layer: RoutedExperts) -> Scheme:
+        return schemes.scheme(layer, self, stock_class(self), self._config)
+
     def _translate(self, layer: RoutedExperts) -> ServedExperts:
+        scheme = self._scheme(layer)
         return ServedExperts(
-            *translate.parameters(layer, self),
+            *translate.parameters(layer, self, scheme),
             name=layer.layer_name,
             dtype=self.moe.in_dtype,
             activation=translate.activation(self.moe),
+            activation_precision=scheme.precision,
             weight_input=layer.apply_router_weight_on_input,
             batch_invariant=envs.VLLM_BATCH_INVARIANT,
         )

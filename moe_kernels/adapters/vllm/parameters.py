@@ -1,6 +1,4 @@
-"""What vLLM's offloader and reloader expect of a parameter that we have repacked."""
-
-import math
+"""What vLLM's offloader and reloader expect of a parameter that we have converted."""
 
 from torch import nn
 
@@ -17,13 +15,14 @@ class Parameters(parameters.Parameters):
                 # It now lies on the device. vLLM offloads it again if it has lost this mark.
                 vars(parameter).pop("_vllm_is_uva_offloaded", None)
 
-    def _empty_scale(self, layer: nn.Module, weights: ExpertWeights) -> None:
+    def _release(self, layer: nn.Module, names: list[str]) -> None:
         """A direct reload, which excludes offloading, views each parameter's storage in its loaded shape.
 
-        So there the scales point into the repacked memory, at the place where the checkpoint's codes end.
+        So there they point behind the checkpoint's codes in the repacked memory, or else keep their own.
         """
-        data, scale = (getattr(layer, self._loaded[field]) for field in ("data", "scale"))
-        if not hasattr(scale, "_ckpt"):
-            return super()._empty_scale(layer, weights)
-        codes = math.prod(weights.shape) // weights.spec().traits.packing
-        scale.data = scale.data.new_empty(0).set_(data.untyped_storage(), codes, (0,), (1,))
+        if not hasattr(getattr(layer, self._loaded["data"]), "_ckpt"):
+            return super()._release(layer, names)
+        places = self._behind_the_codes(layer, names)
+        for name in names:
+            parameter = getattr(layer, name)
+            parameter.data = places.get(name, parameter.data).view(-1)[:0]

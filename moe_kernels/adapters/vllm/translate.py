@@ -1,7 +1,6 @@
 """vLLM's description of a layer in our terms. Whatever has no translation raises `Unserved`."""
 
 import torch
-from vllm import envs
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
@@ -11,29 +10,19 @@ from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.fused_moe.router.fused_moe_router import FusedMoERouter
 from vllm.platforms import current_platform
 
-from ...formats import nvfp4
 from ...spec.activation import Activation
 from ...spec.routing import Routing
 from ..serving.experts import check_limits
+from ..serving.groups import repeats
 from ..serving.options import attributes, optional
 from ..serving.policy import Unserved, check_obstacles
+from ..serving.schemes import Scheme
 from . import known
 from .parameters import Parameters
 
-# Exact names, here and below: a subclass may mean something else by the same tensors.
+# Exact names: a subclass may compute something else.
 _LAYERS = ("RoutedExperts", "GptOssRoutedExperts")
 _ROUTERS = ("FusedTopKRouter", "FusedTopKBiasRouter", "GroupedTopKRouter", "CPURouter")
-_FORMATS = {
-    "UnquantizedFusedMoEMethod": "dense",
-    "Fp8MoEMethod": "fp8",
-    "ModelOptFp8MoEMethod": "fp8",
-    "CompressedTensorsW8A8Fp8MoEMethod": "fp8",
-    "ModelOptNvFp4FusedMoE": "nvfp4",
-    "CompressedTensorsW4A4Nvfp4MoEMethod": "nvfp4",
-    "GptOssMxfp4MoEMethod": "mxfp4",
-    "Mxfp4MoEMethod": "mxfp4",
-    "CompressedTensorsW4A4Mxfp4MoEMethod": "mxfp4",
-}
 _GATED = ("silu", "gelu", "gelu_tanh")
 _PLAIN_ACTIVATIONS = (*_GATED, *(f"{name}_no_mul" for name in (*_GATED, "relu2")))
 
@@ -53,7 +42,6 @@ def check_layer(layer: RoutedExperts, config: VllmConfig) -> None:
         "activations batched by expert": moe.activation_format != FusedMoEActivationFormat.Standard,
         "elastic expert parallelism": config.parallel_config.enable_elastic_ep,
         "--monokernel": config.kernel_config.monokernel,
-        "activations rounded as in training": moe.qat_activation_key is not None,
         "weights that the cache daemon has laid out": config.load_config.load_format == "ipc_cache"
         and torch.get_default_device().type == "meta",
     }
@@ -72,32 +60,36 @@ def slots(layer: RoutedExperts) -> int:
     return layer.moe_config.experts_per_token + layer.expert_map_manager.num_fused_shared_experts
 
 
-def weight_format(method: FusedMoEMethodBase) -> str:
-    name = type(method).__name__
-    if name not in _FORMATS:
-        raise Unserved(f"the weight format of {name}")
-    if _FORMATS[name] == "nvfp4":
-        if (group := (optional(method, "quant_config") or method).group_size) != nvfp4.GROUP:
-            raise Unserved(f"nvfp4 in groups of {group}")
-        if envs.VLLM_STRICT_QUANT_SCHEME and not method.use_a16:
-            raise Unserved("fp4 activations, on which VLLM_STRICT_QUANT_SCHEME insists")
-    return _FORMATS[name]
+def check_scheme(scheme: Scheme, moe: FusedMoEConfig) -> None:
+    group_repeats(scheme, moe)
+    if _is_interleaved(moe):
+        scheme.check_interleaved()
 
 
-def pad_to_whole_blocks(method: FusedMoEMethodBase) -> bool:
+def group_repeats(scheme: Scheme, moe: FusedMoEConfig) -> int:
+    return repeats(scheme, moe.hidden_dim, moe.intermediate_size, moe.intermediate_size_per_partition)
+
+
+def _is_interleaved(moe: FusedMoEConfig) -> bool:
+    return bool(moe.activation.value == "swigluoai")
+
+
+def pad_to_whole_blocks(method: FusedMoEMethodBase, scheme: Scheme) -> bool:
     """Pads a shard that cuts through fp8 blocks, unless vLLM refines their grid. If true, build anew."""
     block = optional(method, "weight_block_size")
-    if block is None or optional(method, "weight_scale_refine") is not None:
+    if not scheme.has_block_grid or block is None or optional(method, "weight_scale_refine") is not None:
         return False
     return pad_tp_shard_to_weight_blocks(method.moe, block)
 
 
-def parameters(layer: RoutedExperts, method: FusedMoEMethodBase) -> tuple[Parameters, Parameters]:
+def parameters(
+    layer: RoutedExperts, method: FusedMoEMethodBase, scheme: Scheme
+) -> tuple[Parameters, Parameters]:
     """Valid once the method has created its weights."""
     size = optional(method, "scale_block_size") or optional(method, "weight_block_size")
-    facts = {"format": weight_format(method), "block": None if size is None else (size[0], size[1])}
-    interleaved = method.moe.activation.value == "swigluoai"
-    return Parameters(layer, "w13", **facts, interleaved=interleaved), Parameters(layer, "w2", **facts)
+    block = tuple(size) if size and scheme.has_block_grid else None
+    w13 = Parameters(layer, "w13", scheme, block=block, interleaved=_is_interleaved(method.moe))
+    return w13, Parameters(layer, "w2", scheme, block=block)
 
 
 def activation(moe: FusedMoEConfig) -> Activation:

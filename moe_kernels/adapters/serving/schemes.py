@@ -1,0 +1,125 @@
+"""What a layer's weights mean, from the quantisation settings that both frameworks keep under like names."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from ...formats import VARIANTS, traits
+from . import packings
+from .options import optional
+from .policy import Unserved, check_obstacles
+
+_INTEGER_FORMATS = {4: "int4", 8: "int8"}
+_DECLARED_PRECISIONS = {("float", 8): "fp8", ("float", 4): "fp4", ("int", 8): "int8"}
+_GPTQ_VERSIONS = {"gptq": 1, "gptq_v2": 2}
+_COLUMN_ORDER = ("g_idx", "weight_g_idx", "g_idx_sort_indices")  # SGLang makes room for it in any case
+_ACTIVATION_ORDER = "groups in the order of activations"
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """All that the tensors do not say. Their shapes give the size of a group."""
+
+    format: str
+    packing: packings.Packing = field(default_factory=dict)
+    precision: str | None = None  # declared for the activations; None is the format's default
+    variant: str | None = None  # to quantise to, if the weights are loaded unquantised
+    spare: tuple[str, ...] = ()  # suffixes of parameters that say nothing in this scheme
+    grouping: Any = None  # whose `group_size` the method reads as it creates the weights
+    group_axis: int = -1  # of the checkpoint's scales and zero points
+
+    @property
+    def has_block_grid(self) -> bool:
+        """Whether the method's `weight_block_size`, if it has one, describes the checkpoint's scales."""
+        return self.variant is None and "block" in traits(self.format).options
+
+    def check_interleaved(self) -> None:
+        if self.format in _INTEGER_FORMATS.values():  # some kernels read such a layer's rows as two halves
+            raise Unserved(f"{self.format} weights under an activation that alternates gate and up rows")
+
+
+def online(variant: str, precision: str | None = None) -> Scheme:
+    return Scheme(VARIANTS[variant].name, precision=precision, variant=variant)
+
+
+def declared(inputs: Any) -> str:
+    """From compressed-tensors' `input_activations`. We round symmetrically, which may be a bit coarser."""
+    if inputs is None or not inputs.symmetric:
+        return "16bit"
+    return _DECLARED_PRECISIONS.get((inputs.type, inputs.num_bits), "16bit")
+
+
+def _integer_format(bits: int, has_zero_points: bool) -> str:
+    if bits not in _INTEGER_FORMATS:
+        raise Unserved(f"integer weights of {bits} bits")
+    if has_zero_points and "zero_point" not in traits(_INTEGER_FORMATS[bits]).options:
+        raise Unserved(f"{_INTEGER_FORMATS[bits]} weights with zero points")
+    return _INTEGER_FORMATS[bits]
+
+
+def compressed(method: Any) -> Scheme:
+    """Of a method or scheme for compressed-tensors' `pack-quantized`."""
+    weights = method.weight_quant
+    check_obstacles(
+        {
+            f"packed weights of type {weights.type}": weights.type != "int",
+            _ACTIVATION_ORDER: weights.actorder not in (None, "weight", "static"),
+        }
+    )
+    format = _integer_format(weights.num_bits, not weights.symmetric)
+    return Scheme(
+        format, packings.compressed(weights.num_bits), declared(method.input_quant), grouping=method
+    )
+
+
+def transposed(scheme: Any) -> Scheme:
+    """Of SGLang's scheme for `pack-quantized` weights beside 16-bit activations."""
+    check_obstacles(
+        {
+            _ACTIVATION_ORDER: scheme.actorder not in (None, "static"),
+            "zero points, which SGLang does not load as compressed-tensors packs them": not scheme.sym,
+        }
+    )
+    format = _integer_format(scheme.num_bits, False)
+    return Scheme(format, packings.gptq(scheme.num_bits), spare=_COLUMN_ORDER, grouping=scheme)
+
+
+def _gptq_version(config: Any) -> int:
+    """Neither framework looks at it."""
+    settings = config.full_config
+    desc_act = settings.get("desc_act") or optional(config, "desc_act")
+    if desc_act and config.group_size != -1:
+        raise Unserved(f"{_ACTIVATION_ORDER} (desc_act)")
+    if (name := settings.get("checkpoint_format") or settings.get("format") or "gptq") not in _GPTQ_VERSIONS:
+        raise Unserved(f"GPTQ's checkpoint format {name}")
+    return _GPTQ_VERSIONS[name]
+
+
+def _check_awq(config: Any, has_zero_points: bool) -> None:
+    version = str(config.full_config.get("version") or "gemm").lower()
+    check_obstacles({f"AWQ's version {version}": version != "gemm", "symmetric AWQ": not has_zero_points})
+
+
+def gptq(method: Any) -> Scheme:
+    """Symmetric, where the two versions differ only in zero points that nobody reads."""
+    config = method.quant_config
+    _gptq_version(config)
+    check_obstacles({"asymmetric GPTQ outside moe_wna16": not config.is_sym})
+    format, spare = _integer_format(config.weight_bits, False), ("qzeros", *_COLUMN_ORDER)
+    return Scheme(format, packings.gptq(config.weight_bits), spare=spare, grouping=config, group_axis=-2)
+
+
+def awq(method: Any) -> Scheme:
+    config = method.quant_config
+    _check_awq(config, config.zero_point)
+    return Scheme(_integer_format(config.weight_bits, True), packings.AWQ, grouping=config, group_axis=-2)
+
+
+def wna16(method: Any) -> Scheme:
+    """GPTQ or AWQ through `moe_wna16`, which divides the groups that a shard would cut."""
+    config, version = method.quant_config, None
+    if config.linear_quant_method == "gptq":
+        version = _gptq_version(config)
+    else:
+        _check_awq(config, config.has_zp)
+    format, spare = _integer_format(config.weight_bits, config.has_zp), () if config.has_zp else ("qzeros",)
+    return Scheme(format, packings.wna16(config.weight_bits, version), spare=spare + _COLUMN_ORDER)
