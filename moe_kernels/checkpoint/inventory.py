@@ -109,7 +109,7 @@ def _as_adapters_pose(problem: LayerProblem, model: ModelDescription) -> Iterato
     """Frameworks may route by themselves, ignore `weight_only`, or keep the checkpoint's memory order."""
     orders = [problem]
     if model._family.transposed and not problem.w13.traits.is_quantized and not problem.w13.interleaved:
-        orders.append(laid_out(problem, Projection.transposed))
+        orders.append(laid_out(problem, lambda weights, _: weights.transposed()))
     precisions = dict.fromkeys([problem.precision, default_precision(problem.w2.format)])
     for order, precision, routing in itertools.product(orders, precisions, (problem.routing, None)):
         yield dataclasses.replace(order, precision=precision, routing=routing)

@@ -1,4 +1,4 @@
-"""Loading FP4 for a back end that repacks it holds one copy of the layer, even if that back end declines."""
+"""Loading for a back end that repacks holds one copy of the layer, even if that back end declines."""
 
 import gc
 import weakref
@@ -22,12 +22,20 @@ from moe_kernels.spec.partition import Part
 BLOCK = "model.layers.0.block_sparse_moe"
 LAST_SCALE = f"{BLOCK}.experts.7.w2.weight_scale"
 DECLARED = {"nvfp4": {"quant_method": "modelopt", "quant_algo": "NVFP4"}, "mxfp4": {"quant_method": "mxfp4"}}
-both_formats = pytest.mark.parametrize("format", DECLARED)
+INT4 = {"g": {"weights": {"type": "int", "num_bits": 4, "group_size": 32}}}
+DECLARED["int4-g32"] = {"quant_method": "compressed-tensors", "config_groups": INT4}
+DECLARED["mxfp8"] = {"quant_method": "mxfp8"}
+each_format = pytest.mark.parametrize("format", DECLARED)
 LOADERS = {
     "from_pretrained": lambda folder, **options: FusedMoE.from_pretrained(folder, **options),
     "load": lambda folder, **options: FusedMoE.load(folder / "layer.safetensors", **options),
 }
 both_loaders = pytest.mark.parametrize("load", LOADERS.values(), ids=LOADERS)
+
+
+def stored(format, name, tensor):
+    """int4's bytes are compressed-tensors' words."""
+    return tensor.clone().view(torch.int32 if (format, name) == ("int4-g32", "data") else tensor.dtype)
 
 
 def write(folder, format, *, width=512, experts=8, edit=lambda tensors: None):
@@ -45,7 +53,7 @@ def write(folder, format, *, width=512, experts=8, edit=lambda tensors: None):
             oracle.random_weights(format, experts, width, width, seed=number).tensors().items()
         ):
             for expert, tensor in enumerate(stack):
-                tensors[f"{BLOCK}.experts.{expert}.w{number}.{suffixes[name]}"] = tensor.clone()
+                tensors[f"{BLOCK}.experts.{expert}.w{number}.{suffixes[name]}"] = stored(format, name, tensor)
     edit(tensors)
     save_file(tensors, folder / "model.safetensors")
     layer = FusedMoE.from_pretrained(folder, backend="torch")
@@ -101,7 +109,7 @@ def cutlass_on_the_cpu(monkeypatch):
     monkeypatch.setattr(triton.FAMILY, "prepare", decline)
 
 
-@both_formats
+@each_format
 @both_loaders
 def test_repacking_holds_one_copy(cutlass_on_the_cpu, tmp_path, format, load):
     expected = write(tmp_path, format)
@@ -153,7 +161,7 @@ def test_an_expert_stored_unlike_the_others_is_refused(cutlass_on_the_cpu, tmp_p
 
 @pytest.mark.gpu
 @pytest.mark.hopper
-@both_formats
+@each_format
 def test_peak_memory_on_the_gpu(tmp_path, format):
     expected = write(tmp_path, format, width=1024)
     for name, load in LOADERS.items():

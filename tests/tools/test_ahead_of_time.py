@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from moe_kernels import ExpertWeights, Routing
-from moe_kernels.checkpoint import inventory
+from moe_kernels.checkpoint import describe, inventory
 from moe_kernels.cli import main, model_options
 from moe_kernels.cutlass.sm90 import launch
 from moe_kernels.jit import build, export, stamp, toolchain
@@ -113,6 +113,15 @@ def test_each_layer_and_shared_expert_is_built_in_its_own_format(tmp_path):
     assert [build.key(source, "90a") in keys for source in sources] == [True] * 7
 
 
+def test_a_family_with_transposed_stacks_is_foreseen_in_both_orders(tmp_path):
+    (tmp_path / "config.json").write_text(
+        json.dumps(QWEN | {"model_type": "llama4", "intermediate_size": 64})
+    )
+    with pytest.warns(UserWarning, match="runs as if"):  # of Qwen's keys
+        problems = inventory.layer_problems(describe(tmp_path))
+    assert {problem.w2.strides[1:] for problem in problems} == {(64, 1), (1, 128)}
+
+
 def compressed(bits, group, inputs=None):
     weights = {"type": "int", "num_bits": bits, "group_size": group}
     groups = {"g": {"weights": weights, "input_activations": inputs and {"type": inputs}}}
@@ -145,6 +154,9 @@ def test_a_configuration_foresees_groups_zero_points_and_precision(
     options = Options(oracle.SILU, False, precision, False, "cutlass")
     posed = layer_problem(torch.bfloat16, *ranks, 2, Routing(2).spec(8), options)
     assert dataclasses.replace(posed, device=torch.device("meta")) in inventory.layer_problems(model, tp=2)
+    packed = (repack(weights, posed.wants_fp8_layout) for weights in ranks)
+    source = launch.LayerPacker(layer_problem(torch.bfloat16, *packed, 2, posed.routing, options), 132).source
+    assert build.key(source, "90a") in emitted(tmp_path / "out", str(tmp_path), "--tp", "2", *arguments)
 
 
 def planned(folder):
