@@ -45,7 +45,7 @@ def test_a_healthy_cpu(capsys, cache):
     assert [row.split()[1:3] for row in rows if row.startswith("torch ")] == [
         [f, "ok"] for f in measure.FORMATS
     ]
-    assert rows[-1] == "8 of 8 checks passed."
+    assert rows[-1] == "11 of 11 checks passed."
 
 
 def test_wrong_results_errors_and_crashes_are_told_apart(capsys, tmp_path, monkeypatch):

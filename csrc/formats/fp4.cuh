@@ -55,7 +55,9 @@ struct Mxfp4TableRow {
   // These two give the first (0) or last (1) four codes of a word, a byte each.
   MOE_DEVICE static uint32_t signs(uint32_t word, int which) { return word << 4 * which & 0x80808080; }
   MOE_DEVICE static uint32_t look_up(uint32_t word, int which, uint32_t low, uint32_t high) {
-    uint32_t picks = (word & 0x77777777) >> 16 * which;
+    uint32_t picks;  // in a statement, or the compiler would mask each half
+    asm("and.b32 %0, %1, 0x77777777;" : "=r"(picks) : "r"(word));
+    picks >>= 16 * which;
     asm("prmt.b32 %0, %1, %2, %0;" : "+r"(picks) : "r"(low), "r"(high));  // `__byte_perm` would mask again
     return picks;
   }
@@ -64,7 +66,7 @@ struct Mxfp4TableRow {
     if constexpr (std::is_same_v<Operand, e4m3>) {
       // The magnitudes times 2^6 in e4m3, whose exponents fall with the group's scale.
       const uint32_t eight = word(codes, step), place = step % 2 * 2 + step / 2;
-      const uint32_t scale = __byte_perm(groups.words[0], 0, 0x4440 + place);
+      const uint32_t scale = __dp4a(groups.words[0], 1u << 8 * place, 0u);  // spares the busier logic unit
       const auto table = [=](uint32_t top, uint32_t ones) {
         return scale * (8 * ones) + (top - 254 * 8 * ones);
       };

@@ -49,10 +49,10 @@ class Scratch(NamedTuple):
 
 def _input_dtype(problem: LayerProblem, weights: Projection, chip: Chip) -> torch.dtype:
     """What a GEMM's input is rounded to. Group scales then multiply the sums, so a group must fill an MMA."""
-    allowed = problem.input_precision(weights)
-    if allowed == "fp8" and chip.has_fp8 and (not weights.traits.group_scale or weights.group >= MIN_DEPTH):
+    precision = problem.input_precision(weights)
+    if precision == "fp8" and chip.has_fp8 and (not weights.traits.group_scale or weights.group >= MIN_DEPTH):
         return torch.float8_e4m3fn
-    return torch.int8 if allowed == "int8" and weights.k <= _MAX_INT8_COLUMNS else problem.dtype
+    return torch.int8 if precision == "int8" and weights.k <= _MAX_INT8_COLUMNS else problem.dtype
 
 
 class Layer:

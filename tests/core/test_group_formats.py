@@ -1,9 +1,11 @@
 """int4 and mxfp8, and 8-bit activations beside int4, mxfp4 and int8 weights."""
 
+from functools import partial
+
 import oracle
 import pytest
 import torch
-from targets import TORCH, exhaustive
+from targets import TORCH, capture, exhaustive
 
 from moe_kernels import (
     Activation,
@@ -121,6 +123,19 @@ def test_activations_are_rounded_only_where_that_is_allowed(gpu_target, format, 
         inputs = case.inputs(200)
         errors.append(oracle.error(case.check(*inputs), case.expected(*inputs)))
     assert errors[1] > 2 * errors[0]
+
+
+@pytest.mark.parametrize(("format", "precision"), ROUNDED)
+def test_a_graph_of_rounded_activations_follows_hard_ids(gpu_target, format, precision):
+    case = gpu_target.case(format, activation_precision=precision, batch_invariant=True)
+    for tokens in (3, 60, 1100):
+        x, logits = case.inputs(tokens)
+        weights, ids = case.layer.routing(logits)
+        graph, out = capture(partial(case.layer.experts, x, weights, ids))
+        for new in (ids.flip(0), ids * 0 + 7, ids * 0 - 1, 3 * ids - 5):  # one expert, none, and some unknown
+            ids.copy_(new), x.copy_(x.roll(1, 1))
+            graph.replay()
+            assert torch.equal(out, case.check(x, weights, ids))
 
 
 @pytest.mark.parametrize("format", ["int4-g128", "mxfp4"])

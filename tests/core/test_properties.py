@@ -31,7 +31,7 @@ def seeded(target):
 
 
 def widths(format):
-    step = {"nvfp4": 16, "mxfp4": 32}.get(format, 1)
+    step = 16 if format == "nvfp4" else 32 if format in oracle.GROUPED else 1
     return st.integers(-(-16 // step), 200 // step).map(lambda count: count * step)
 
 

@@ -82,7 +82,7 @@ def test_routing_from_the_caller(weights, ids, message):
         ({"routing": 2}, "routing: expected Routing, got int"),
         ({"activation": "silu"}, "activation: expected Activation, got str"),
         ({"activation": Activation("relu", gated=False)}, "w13: .*an ungated activation"),
-        ({"activation_precision": "int8"}, "activation_precision: expected one of .*got 'int8'"),
+        ({"activation_precision": "int4"}, "activation_precision: expected one of .*got 'int4'"),
         ({"backend": "cublas"}, "backend: expected one of .*got 'cublas'"),
         ({"router": torch.ones(16, 8)}, r"router: expected shape \[experts, 16\], got \[16, 8\]"),
         ({"shared_expert": W2}, "shared_expert: expected a module, got ExpertWeights"),

@@ -12,7 +12,7 @@ from machine_code import sass
 from moe_kernels import Activation, Routing
 from moe_kernels.common.errors import Declined
 from moe_kernels.cutlass.sm90 import source, support
-from moe_kernels.cutlass.sm90.kernels import layer_kernels, tilings
+from moe_kernels.cutlass.sm90.kernels import NARROW, layer_kernels, tilings
 from moe_kernels.jit import build, toolchain
 
 GROUPED = Routing(8, scoring="sigmoid", groups=8, top_groups=4, scale=2.5, bias=torch.zeros(256))
@@ -38,6 +38,12 @@ LAYERS = {
     "fp8-widened": lambda: problems.layer("fp8-block", 128, 2048, 768, 8, precision="16bit"),
     "int8": lambda: problems.layer("int8-channel", 128, 2048, 768, 8),
     "int8-groups": lambda: with_blocks(problems.layer("int8-channel", 8, 512, 512, 2), (1, 32)),
+    "int8-int8": lambda: problems.layer("int8-channel", 8, 1024, 512, 2, precision="int8"),
+    "int4": lambda: problems.layer("int4-g32", 384, 7168, 256, 8),
+    "int4-fp16": lambda: problems.layer("int4-g64-zp", 8, 512, 512, 2, dtype=torch.float16),
+    "int4-w4a8": lambda: problems.layer("int4-g128-zp", 256, 7168, 256, 8, precision="fp8"),
+    "mxfp4-w4a8": lambda: problems.layer("mxfp4", 256, 4096, 1024, 6, precision="fp8"),
+    "mxfp8": lambda: problems.layer("mxfp8", 128, 6144, 384, 4),
     "nvfp4": lambda: problems.layer("nvfp4", 128, 2048, 768, 8),
     "mxfp4": lambda: problems.layer(
         "mxfp4", 128, 2880, 2880, 4, bias=True, activation=Activation("swiglu_oai")
@@ -84,6 +90,11 @@ def test_a_layer_builds_without_spills_or_serialised_wgmma(name, tmp_path):
     problem = LAYERS[name]()
     support.check_layer(problem)
     kernels = layer_kernels(problem)
+    if name not in QUICK:  # a wider kernel has all the loops of the narrow one
+        up, down = (
+            tuple(t for t in ts if t != NARROW) or ts for ts in (kernels.up_tilings, kernels.down_tilings)
+        )
+        kernels = dataclasses.replace(kernels, up_tilings=up, down_tilings=down)
     route_place_combine = 2 + len({tiling.splits for tiling in kernels.down_tilings})
     count = route_place_combine + sum(map(len, vars(kernels).values()))
     check_build(source.layer_source(problem, kernels), tmp_path, count)

@@ -18,7 +18,6 @@ enum class Role {
   matmul,  // stands alone; zeroes the rows after the last group
 };
 
-constexpr int kBoxTokens = 32;     // rows of one TMA copy, in or out
 constexpr int kTileConsumers = 2;  // warpgroups
 
 struct TileArgs {
@@ -70,6 +69,9 @@ struct TileConfig {
   static constexpr int kConsumerWarps = 4 * kTileConsumers, kSubtileRows = kTileRows / 2, kAtomRows = 64;
   static constexpr int kThreads = 128 * (1 + kTileConsumers + kCombines);
   static constexpr int kBothConsumersBarrier = 2, kCombinerBarrier = 3;  // 0 and 1 are each consumer's
+  // The narrowest tiles share an SM, so that one's epilogue hides behind the other's decoding.
+  static constexpr int kCtasPerSm = kTileN <= 32 ? 2 : 1;
+  static constexpr int kBoxTokens = cute::min(kTileN, 32);  // rows of one TMA copy, in or out
   static constexpr int kOutputAtoms = P::kGated ? 1 : 2;
   static constexpr int kTileChannels = kOutputAtoms * kSubtileRows;
   static constexpr int kWeightTiles = ceil_div(P::kChannels, kTileChannels);
@@ -100,8 +102,10 @@ struct TileConfig {
   // The gather keeps its rows' offsets in registers, and the widest tiles need all that are left.
   static constexpr int kProducerRegisters = kGather && !kPromote ? 56 : 40;
   static constexpr int kCombinerRegisters = 4 * kCombinedPairs + 40;
+  static constexpr int kWarpgroups = kThreads / 128,
+                       kLaunchRegisters = 512 / (kCtasPerSm * kWarpgroups) / 8 * 8;
   static constexpr int kConsumerRegisters =
-      ((kCombines ? 512 - kCombinerRegisters : 504) - kProducerRegisters) / 2;
+      (kWarpgroups * kLaunchRegisters - kCombines * kCombinerRegisters - kProducerRegisters) / 16 * 8;
 
   static constexpr int kEightRowBytes = Format::kChunkBytes * 8 / Format::kRowsPerLine;
   static constexpr int kSubtileBytes = kSubtileRows / 8 * kEightRowBytes;
@@ -114,13 +118,13 @@ struct TileConfig {
 
   struct alignas(16) StageScales {
     float weights[P::kBlockScales ? kPromotions : 1][P::kBlockScales ? kTileRows / kScaleRows : 4];
-    uint32_t amax[kStageAmax ? kTileN / 2 : 4];   // two tokens each; see amax_pair_place
-    float tokens[kTokenScales ? kTileN : 4];      // see token_scale_place
-    float row_weights[kRowWeights ? kTileN : 4];  // likewise
+    uint32_t amax[kStageAmax ? round_up(kTileN, 32) / 2 : 4];  // two tokens each; see amax_pair_place
+    float tokens[kTokenScales ? kTileN : 4];                   // see token_scale_place
+    float row_weights[kRowWeights ? kTileN : 4];               // likewise
   };
 
   // Stages take what two passes of the epilogue leave, and more passes take the rest.
-  static constexpr int kBudget = 227 * 1024 - 128;
+  static constexpr int kBudget = (228 / kCtasPerSm - 1) * 1024 - 128;
   static constexpr int kStageBytes =
       2 * kSubtileBytes + kPanels * kPanelBytes + sizeof(StageScales) + sizeof(Tile) + 3 * 8;
   static constexpr int kPassBytes = 2 * kOutputAtoms * kBoxBytes;
@@ -129,7 +133,7 @@ struct TileConfig {
   // The producer is never more tiles ahead than this, so the queue needs no barrier for its reuse.
   static constexpr int kQueue = kStages + 2;
 
-  static_assert(kTileN % kBoxTokens == 0 && kStages >= 2);
+  static_assert(kTileN % kBoxTokens == 0 && kStages >= 2 && (kCtasPerSm == 1 || kRole == Role::down));
   static_assert(kSplits == 1 ||
                 (kRole == Role::down && !kCombines && P::kK % (kSplits * Format::kChunkK) == 0));
 

@@ -1,4 +1,4 @@
-// Scales, biases and activates a tile's sums, and writes them as rows of tokens, 32 tokens a pass.
+// Scales, biases and activates a tile's sums, and writes them as rows of tokens, a box of them in each pass.
 #pragma once
 
 #include <cute/arch/copy_sm90.hpp>
@@ -25,13 +25,11 @@ struct Epilogue {
 
   // Called before the mainloop, which hides the loads.
   MOE_DEVICE void prefetch(const Tile& tile) {
-    const float amax_unit = C::kStageAmax ? Q::scale(1.0f, args.weights.input_scale) : 1.0f;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int channel = C::first_channel(tile, i / 2) + 16 * warp + i % 2 * 8 + lane_id() / 4;
       terms[i / 2][i % 2] =
           P::row_terms(args.weights, tile.expert, C::half_of(i / 2), min(channel, P::kChannels - 1));
-      if constexpr (C::kStageAmax) terms[i / 2][i % 2].scale *= amax_unit;
       if (C::split_of(tile) > 0) terms[i / 2][i % 2].bias = {};
     }
   }
@@ -39,13 +37,16 @@ struct Epilogue {
   template <int kSums>
   MOE_DEVICE void store(const Tile& tile, const float (&sums)[2][kSums]) {
 #pragma unroll
-    for (int first = 0; first < 2 * kSums; first += kBoxTokens) {
+    for (int i = 0; C::kStageAmax && i < 4; ++i)
+      terms[i / 2][i % 2].scale *= Q::scale(1.0f, args.weights.input_scale);
+#pragma unroll
+    for (int first = 0; first < 2 * kSums; first += C::kBoxTokens) {
       stage_16_tokens(sums, first);
       if (first + 16 < 2 * kSums) stage_16_tokens(sums, first + 16);
       if constexpr (C::kQuantizeOutput)
         quantize_out(tile, first);
       else
-        copy_out(tile, first, first + kBoxTokens >= 2 * kSums);
+        copy_out(tile, first, first + C::kBoxTokens >= 2 * kSums);
       pass.advance();
     }
   }
@@ -92,7 +93,7 @@ struct Epilogue {
     asm volatile("red.release.gpu.global.add.s32 [%0], %1;" ::"l"(counter), "r"(rows) : "memory");
   }
 
-  // A box is 32 tokens by an atom's 64 channels, in TMA's 128-byte swizzle.
+  // A box is its tokens by an atom's 64 channels, in TMA's 128-byte swizzle.
   MOE_DEVICE uint4& staged(int consumer, int atom, int token, int chunk) const {
     return reinterpret_cast<uint4*>(
         shared.staging[pass.index][consumer][atom])[8 * token + (chunk ^ token % 8)];
@@ -110,7 +111,7 @@ struct Epilogue {
       const auto pair = [&](int i) {
         return 2 * i < kSums ? pack<Staged>(result(2 * i), result(2 * i + 1)) : 0;
       };
-      uint4& target = staged(consumer(), atom, first % kBoxTokens + lane_id() / 16 * 8 + lane_id() % 8,
+      uint4& target = staged(consumer(), atom, first % C::kBoxTokens + lane_id() / 16 * 8 + lane_id() % 8,
                              warp % 4 * 2 + lane_id() / 8 % 2);
       cute::SM90_U16x8_STSM_T::copy(pair(0), pair(1), pair(2), pair(3),
                                     reinterpret_cast<cute::uint128_t&>(target));
@@ -126,7 +127,7 @@ struct Epilogue {
 #pragma unroll
     for (int atom = 0; atom < C::kOutputAtoms; ++atom) {
       const int channel = C::first_channel(tile, atom) + consumer() * C::kAtomRows;
-      if (!last || rows >= kBoxTokens) {
+      if (!last || rows >= C::kBoxTokens) {
         if (leads())
           cute::SM90_TMA_STORE_2D::copy(&args.output_map, &staged(consumer(), atom, 0, 0), channel / 4,
                                         first_row);

@@ -36,7 +36,8 @@ MOE_DEVICE void consume(const TileArgs& args, typename C::Shared& shared, int wa
 }
 
 template <class C>
-__global__ __launch_bounds__(C::kThreads, 1) void tile_kernel(const __grid_constant__ TileArgs args) {
+__global__ void __launch_bounds__(C::kThreads, C::kCtasPerSm)
+    tile_kernel(const __grid_constant__ TileArgs args) {
   extern __shared__ __align__(1024) uint8_t tile_memory[];
   auto& shared = *reinterpret_cast<typename C::Shared*>(tile_memory);
   const int warp = warp_id();
@@ -121,7 +122,8 @@ struct TileGemm {
     if constexpr (!C::kGather) args.token_map = row_map(args.tokens, C::kTokenRowBytes, args.rows);
     if constexpr (!C::kQuantizeOutput)
       args.output_map = row_map(args.output, 2 * P::kChannels, C::kSplits * args.rows);
-    launch(tile_kernel<C>, {device.sms, C::kThreads, sizeof(typename C::Shared)}, device, args);
+    launch(tile_kernel<C>, {C::kCtasPerSm * device.sms, C::kThreads, sizeof(typename C::Shared)}, device,
+           args);
   }
 
  private:
@@ -144,7 +146,7 @@ struct TileGemm {
   }
 
   static CUtensorMap row_map(const uint8_t* rows, uint32_t row_bytes, uint32_t count) {
-    return tensor_map<2>(rows, {row_bytes, count}, {row_bytes}, {128, kBoxTokens});
+    return tensor_map<2>(rows, {row_bytes, count}, {row_bytes}, {128, C::kBoxTokens});
   }
 };
 

@@ -26,7 +26,7 @@ struct Mainloop {
       if (rows > kWidth) return run<kNext>(rows, finish);
     }
     float sums[2][kWidth / 2] = {};
-    if constexpr (C::kPromote && Format::kDecoded && C::kQuantized && kWidth <= 96)
+    if constexpr (C::kPromote && Format::kDecoded && C::kQuantized && C::kCtasPerSm == 1 && kWidth <= 96)
       decode_and_promote<kWidth>(sums);
     else if constexpr (C::kPromote)
       promote<kWidth>(sums);

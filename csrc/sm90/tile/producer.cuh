@@ -129,7 +129,7 @@ struct Producer {
     for (Tile tile; (tile = reader.next(shared)).expert >= 0;) {
       if (C::kRole == Role::down && args.rows_done && tile.expert != ready_expert) wait_for_expert(tile);
       ready_expert = tile.expert;
-      const int boxes = ceil_div(tile.rows, kBoxTokens);
+      const int boxes = ceil_div(tile.rows, C::kBoxTokens);
 #pragma unroll 1
       for (int block = first_block(tile); block < first_block(tile) + C::kBlocks; ++block, stage.advance()) {
         wait_until_empty();
@@ -142,7 +142,7 @@ struct Producer {
               cute::SM90_TMA_LOAD_2D::copy(&args.token_map, full_barrier(), kEvictNormal,
                                            &shared.tokens[stage.index][panel][box * C::kBoxBytes],
                                            (block * C::kPanels + panel) * 16,
-                                           tile.first_row + box * kBoxTokens);
+                                           tile.first_row + box * C::kBoxTokens);
           }
         }
         if constexpr (C::kStageAmax) copy_amax(tile, block);

@@ -32,6 +32,7 @@ class Tiling:
 
 
 NARROW, SLIM, MEDIUM, WIDE = Tiling(64), Tiling(96), Tiling(128), Tiling(192)
+PAIRED = Tiling(16), Tiling(32)  # two CTAs share an SM; 16-bit fragments leave room only for the first
 COMBINING, SPLIT = Tiling(64, combines=True), Tiling(128, splits=2)
 
 
@@ -79,8 +80,8 @@ def tilings(weights: Projection, precision: str | None, down: bool = False) -> t
 
 def _special_down_tilings(problem: LayerProblem) -> tuple[Tiling, ...]:
     w2, top_k, precision = problem.w2, problem.top_k, tile_precision(problem)
-    if is_decoded(w2, precision):  # which has no issue slots or registers to spare
-        return ()
+    if is_decoded(w2, precision):  # which leaves no issue slots for a combine, and no registers for a split
+        return (PAIRED[bool(precision)],) if w2.k <= SHORT_K and w2.traits.packing > 1 else ()
     if w2.k <= SHORT_K and y_bytes(w2, LIGHT_ROWS, w2.n) >= COMBINED_Y_BYTES and top_k <= _COMBINED_TOP_K:
         return (COMBINING,)
     # A second y, and h's amax with its padding, fit the bytes of each row of h that 8 bits leave unused.

@@ -12,7 +12,19 @@ from ...spec.projection import Projection
 from . import gemv
 from . import kernels as built
 from .gemv import Gemv
-from .kernels import COMBINING, LIGHT_ROWS, MEDIUM, NARROW, SLIM, SPLIT, WIDE, Kernels, Tiling, y_bytes
+from .kernels import (
+    COMBINING,
+    LIGHT_ROWS,
+    MEDIUM,
+    NARROW,
+    PAIRED,
+    SLIM,
+    SPLIT,
+    WIDE,
+    Kernels,
+    Tiling,
+    y_bytes,
+)
 
 _TILE_ROWS = args.constant("kTileRows")
 _ONE_TILE_ROWS = 40  # up to this, nearly every expert is one narrow tile wide
@@ -122,6 +134,10 @@ def schedule(
         down = COMBINING
     elif SPLIT in kernels.down_tilings and rows > NARROW.tile_n and waves(w2, down) <= _SPLIT_WAVES:
         down = SPLIT
+    elif (
+        last := kernels.down_tilings[-1]
+    ) in PAIRED and rows <= last.tile_n / 2:  # few experts exceed a tile
+        down = last
     y, decoded = y_bytes(w2, rows, w2.n), built.is_decoded(w13, built.tile_precision(problem))
     keeps_y = rows <= LIGHT_ROWS and (down.combines or y <= _KEPT_Y_BYTES)  # worth a few second reads
     up_in_flight, down_in_flight = _stages_in_flight(problem, rows, down.combines)
