@@ -62,7 +62,7 @@ def _write_weights(w: ExpertWeights) -> tuple[Any, ...]:
 
 
 def _read_weights(arguments: Iterator[Any], zero_point: torch.Tensor | None) -> ExpertWeights:
-    tensors = dict(zip(WEIGHT_TENSORS, arguments, strict=False), zero_point=zero_point)
+    tensors: dict[str, Any] = dict(zip(WEIGHT_TENSORS, arguments, strict=False), zero_point=zero_point)
     format, layout, shape, block, interleaved = islice(arguments, 5)
     block = tuple(block) if block[0] else None
     return ExpertWeights(format, tuple(shape), **tensors, block=block, interleaved=interleaved, layout=layout)

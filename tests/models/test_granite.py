@@ -17,11 +17,8 @@ from moe_kernels import ExpertWeights, FusedMoE
 
 MODEL, LAYER, TOKENS = "ibm-granite/granite-3.1-1b-a400m-instruct", 12, 512
 TEXT = Path(__file__).parents[2] / "LICENSE"
-CASES = [
-    (format, precision)
-    for format in oracle.FORMATS
-    for precision in (("16bit", "fp8") if format != "dense" else ("16bit",))
-]
+ROUNDED = [(format, "fp8") for format in ("fp8-tensor", "fp8-channel", "fp8-block", "mxfp4", "int4-g128")]
+CASES = [*((format, "16bit") for format in oracle.FORMATS), *ROUNDED, ("int8-channel", "int8")]
 
 
 def load_model():
@@ -87,7 +84,7 @@ def test_a_real_layer_on_real_hidden_states(folder, backend, device, format, pre
         name: oracle.error(layer(x[rows], logits[rows]), wanted[rows]) for name, rows in batches.items()
     }
     print(f"\n{backend} {format} {precision}:", ", ".join(f"{name}: {e:.2%}" for name, e in errors.items()))
-    assert max(errors.values()) < (0.06 if precision == "fp8" else 0.01), errors
+    assert max(errors.values()) < (0.01 if precision == "16bit" else 0.06), errors
 
 
 @pytest.mark.slow
