@@ -1,7 +1,8 @@
-"""`Routing` in PyTorch operations, with no host synchronisation."""
+"""`Routing` in PyTorch operations, which never wait for a GPU."""
 
 import math
 from collections.abc import Callable
+from operator import gt
 
 import torch
 from torch.nn.functional import softplus
@@ -15,6 +16,8 @@ SCORES: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "sigmoid": torch.sigmoid,
     "sqrtsoftplus": lambda logits: softplus(logits).sqrt(),
 }
+_FEW_TOKENS = 32  # whose best logits Python checks sooner than PyTorch settles their ties
+_SAFE_LOGIT = 64.0  # within this, no sum of scores is zero
 
 
 def _best(keys: torch.Tensor, count: int) -> torch.Tensor:
@@ -46,6 +49,21 @@ def route(
     if spec.renormalize:
         weights = weights / weights.sum(-1, keepdim=True).clamp(min=torch.finfo(torch.float32).tiny)
     return weights * spec.scale, ids.int()
+
+
+def route_quickly(spec: RoutingSpec, tokens: Scored) -> tuple[torch.Tensor, torch.Tensor]:
+    """`route`, at a third of its cost if a CPU sees a few tokens with no tie, NaN or infinity to settle."""
+    logits, top_k = tokens.logits, spec.top_k
+    is_plain = not spec.has_bias and spec.top_groups == spec.groups and top_k < spec.experts
+    if is_plain and logits.is_cpu and logits.shape[0] <= _FEW_TOKENS:
+        best, ids = logits.topk(top_k + 1)
+        if all(all(map(gt, [_SAFE_LOGIT, *row], [*row, -_SAFE_LOGIT])) for row in best.tolist()):
+            ids = ids[:, :top_k]
+            weights = SCORES[spec.scoring](logits.float()).gather(-1, ids)
+            if spec.renormalize:
+                weights /= weights.sum(-1, keepdim=True)
+            return weights if spec.scale == 1 else weights * spec.scale, ids
+    return route(spec, logits, tokens.score_bias)
 
 
 def local_ids(ids: torch.Tensor, expert_map: torch.Tensor | None, experts: int) -> torch.Tensor:

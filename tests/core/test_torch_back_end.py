@@ -8,8 +8,8 @@ import torch
 from targets import TORCH, Target, capture
 
 from moe_kernels import ExpertWeights, Routing, workspace_bytes
-from moe_kernels.reference import experts, product
-from moe_kernels.runtime import dispatch
+from moe_kernels.reference import experts, product, sums
+from moe_kernels.runtime import dispatch, runner
 from moe_kernels.spec.tokens import Scored
 
 HALVES = [torch.bfloat16, torch.float16]
@@ -17,6 +17,8 @@ HALVES = [torch.bfloat16, torch.float16]
 
 @pytest.fixture(params=["native", "emulated"])
 def any_cpu(request, monkeypatch):
+    monkeypatch.setattr(runner, "_runners", {})  # kernels ask once, when they are built
+    monkeypatch.setattr(dispatch, "_kernels", {})
     emulated = request.param == "emulated"
     monkeypatch.setattr(product, "_is_emulated", lambda dtype: emulated and dtype != torch.float32)
 
@@ -25,8 +27,8 @@ def any_cpu(request, monkeypatch):
 @pytest.mark.parametrize("room", [1 << 20, 1 << 12])
 @pytest.mark.parametrize("shape", [(8, 64, 32), (8, 36, 20)], ids=str)
 def test_every_way_to_cut_the_work(any_cpu, dtype, room, shape, monkeypatch):
-    for module in (experts, product):
-        monkeypatch.setattr(module, "room", lambda tensor: room)
+    for module in (experts, product, sums):
+        monkeypatch.setattr(module, "room", lambda device: room)
     case = TORCH.case(shape=shape, dtype=dtype, bias=True, interleaved=True)
     case.allowed = {torch.bfloat16: 0.01, torch.float16: 0.002, torch.float32: 1e-5}[dtype]
     for tokens in (1, 5, 90):
@@ -53,6 +55,8 @@ def peak_bytes(call):
         ((4, 1024, 8), 4, 2000, {"dtype": torch.float16, "bias": True}),
         ((4, 1024, 8), 4, 1000, {"dtype": torch.float32}),
         ((2, 8, 2048), 1, 2000, {"activation": oracle.Activation("swiglu_oai")}),
+        ((4, 1024, 8), 1, 4000, {}),  # the sums are as large as the rows
+        ((8, 8, 8), 8, 30000, {}),  # the indices outweigh the rows
         ((512, 8, 8), 1, 1500, {}),  # the logits outweigh the rows
     ],
 )
@@ -84,6 +88,26 @@ def test_float16_may_be_passed_between_the_steps(any_cpu, tokens):
     x[0] *= 400  # its h is beyond 65504
     want = case.expected(x, logits)
     oracle.assert_close(case.layer(x, logits, out=x), want, 0.002)
+
+
+def test_routing_weights_may_lie_below_float16():
+    w13, w2 = oracle.random_experts("dense", dtype=torch.float16)
+    case = TORCH.case_of(w13, ExpertWeights.dense(w2.data * 1024), dtype=torch.float16)
+    x, logits = case.inputs(5)
+    weights, ids = case.layer.routing(logits)
+    case.allowed = 0.002
+    case.check(x, weights * 2**-20, ids)
+
+
+@pytest.mark.parametrize("any_cpu", ["native"], indirect=True)
+@pytest.mark.parametrize("tokens", [2, 128])
+def test_a_native_cpu_multiplies_each_projection_in_one_call(any_cpu, tokens):
+    case = TORCH.case(shape=(8, 512, 256), routing=Routing(4))
+    x, logits = case.inputs(tokens)
+    with torch.profiler.profile() as profile:
+        y = case.layer(x, logits)
+    assert [event.name for event in profile.events()].count("aten::_grouped_mm") == 2
+    oracle.assert_close(y, case.expected(x, logits))
 
 
 @pytest.mark.gpu
