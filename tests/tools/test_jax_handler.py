@@ -9,6 +9,7 @@ import torch
 
 from moe_kernels import Routing
 from moe_kernels.cutlass.sm90 import launch
+from moe_kernels.formats.fragments import FP8_LAYOUT
 from moe_kernels.jit import args, build
 from moe_kernels.spec import workspace
 from moe_kernels.spec.problems import Options, layer_problem
@@ -81,20 +82,23 @@ def same_memory(array):
     return torch.from_dlpack(array)
 
 
-def layer_operands(tokens, format="dense"):
+def layer_operands(tokens, format="dense", precision=None):
     x, logits = oracle.randn(tokens, 128, dtype=torch.bfloat16), oracle.randn(tokens, 8)
-    weights = (ExpertWeights.from_torch(w).prepare() for w in oracle.random_experts(format, bias=True))
-    return from_torch(x), from_torch(logits), *weights
+    weights = map(ExpertWeights.from_torch, oracle.random_experts(format, bias=True))
+    return from_torch(x), from_torch(logits), *(w.prepare(activation_precision=precision) for w in weights)
 
 
-@pytest.mark.parametrize("format", ["dense", "fp8-block", "mxfp4"])
-def test_a_layer_receives_what_pytorch_would_pass(recorder, format):
-    run = jax.jit(lambda *operands: fused_moe(*operands, TOP_2, backend="cutlass"))
+@pytest.mark.parametrize(
+    ("format", "precision"), [("dense", None), ("fp8-block", None), ("mxfp4", None), ("int4-g128-zp", "fp8")]
+)
+def test_a_layer_receives_what_pytorch_would_pass(recorder, format, precision):
+    run = jax.jit(lambda *all: fused_moe(*all, TOP_2, activation_precision=precision, backend="cutlass"))
     for tokens in (2, 300):
-        x, logits, *weights = layer_operands(tokens, format)
+        x, logits, *weights = layer_operands(tokens, format, precision)
+        assert all((w.layout == FP8_LAYOUT) == (precision == "fp8") for w in weights)
         y = run(x, logits, *weights).block_until_ready()
         w13, w2 = (w._native(lambda _, array: same_memory(array)) for w in weights)
-        options = Options(oracle.SILU, False, None, False, "cutlass")
+        options = Options(oracle.SILU, False, precision, False, "cutlass")
         packer = launch.LayerPacker(layer_problem(torch.bfloat16, w13, w2, 2, TOP_2.spec(8), options), SMS)
         tokens = Scored(same_memory(x), None, same_memory(logits))
         scratch = 256  # the one address that is XLA's own

@@ -8,14 +8,15 @@ from typing import Any
 import jax
 import torch
 
-from ...common.checks import check_type
+from ...common.checks import check_choice, check_type
 from ...common.errors import Declined
+from ...cutlass import sm90
 from ...formats import traits
 from ...formats.base import CHECKPOINT, TENSOR_NAMES
-from ...formats.fragments import Inexact
+from ...spec.problems import PRECISIONS, input_precision
 from ...spec.switches import switch
 from ...spec.weights import ExpertWeights as Native
-from ...spec.weights import as_checkpoint, repack
+from ...spec.weights import as_checkpoint
 from . import arrays
 from .device import hopper_sms
 
@@ -138,14 +139,16 @@ class ExpertWeights:
         copies: dict[str, Any] = {name: arrays.from_torch(t) for name, t in weights.tensors().items()}
         return cls(**_facts(weights), **copies)
 
-    def prepare(self) -> "ExpertWeights":
+    def prepare(self, *, activation_precision: str | None = None) -> "ExpertWeights":
         """Repacked, if JAX's devices are Hoppers and their kernels read this format in another layout."""
+        check_choice("activation_precision", activation_precision, (None, *PRECISIONS))
         if traits(self.format).repacking is None or self.layout != CHECKPOINT:
             return self
+        for_fp8 = input_precision(activation_precision or "16bit", self.format) == "fp8"
         try:
             hopper_sms()
-            return self._copy_of(repack(self._native(arrays.to_torch)))
-        except (Declined, Inexact):
+            return self._copy_of(sm90.FAMILY.prepare(self._native(arrays.to_torch), for_fp8))
+        except Declined:
             return self
 
     def _arrays(self) -> dict[str, jax.Array]:
