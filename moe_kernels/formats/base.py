@@ -106,5 +106,5 @@ class Format:
             return values
         groups = values.unflatten(1, (scale.shape[1], values.shape[1] // max(1, scale.shape[1])))
         if self.zero_point:
-            groups = groups - (self.zero_point if zero_point is None else zero_point[..., None])
-        return (groups * GROUP_SCALES[self.group_scale].decode(scale)[..., None]).flatten(1)
+            groups -= self.zero_point if zero_point is None else zero_point[..., None]
+        return groups.mul_(GROUP_SCALES[self.group_scale].decode(scale)[..., None]).flatten(1)

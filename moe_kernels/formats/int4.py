@@ -16,7 +16,8 @@ _FP16_SPREAD = 24  # from there down to its subnormals
 
 
 def _decode(packed: torch.Tensor) -> torch.Tensor:
-    return torch.stack([packed & 15, packed >> 4], -1).flatten(-2).float()
+    pairs = packed.to(torch.int16, memory_format=torch.contiguous_format)  # each nibble gets a byte
+    return pairs.bitwise_or_(pairs << 4).bitwise_and_(0x0F0F).view(torch.uint8).float()
 
 
 def _encode(matrix: torch.Tensor, scaling: Scaling) -> Tensors:
