@@ -12,7 +12,7 @@ from .chart import chart
 from .race.results import Row, Run, by_case, family, is_other_checkout, is_ours, speedups
 
 OURS = "moe_kernels"  # with its default settings
-FAMILY_ORDER = ("bf16", "fp8", "fp4", "int8", "int4")
+FAMILY_ORDER = ("bf16", "fp8", "fp4", "int4", "int8", "mxfp8", "w4a8")
 LIBRARIES = {"moe_kernels": "moe_kernels", "torch": "torch", "triton": "Triton", "vllm": "vLLM"}
 
 

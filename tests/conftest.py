@@ -3,7 +3,7 @@ import itertools
 
 import pytest
 import torch
-from targets import EVERY_TARGET, GPU_TARGETS, TORCH
+from targets import EVERY_TARGET, GPU_TARGETS, TORCH, repack_on_the_cpu
 
 
 def pytest_addoption(parser):
@@ -52,3 +52,8 @@ def target(request):
 @pytest.fixture(params=GPU_TARGETS, ids=str)
 def gpu_target(request):
     return request.param
+
+
+@pytest.fixture
+def repacking_on_the_cpu(monkeypatch):
+    repack_on_the_cpu(monkeypatch)

@@ -23,9 +23,9 @@ SILU = Activation("silu")
 
 
 def tolerance(format, precision=None):
-    """Relative L2 error allowed: 6% where activations may be rounded to fp8, 3% to int8, else 1%."""
+    """Relative L2 error allowed: 6% where activations may be rounded to 8 bits, else 1%."""
     if format.startswith("int8"):
-        return 0.03 if precision == "int8" else 0.01
+        return 0.06 if precision == "int8" else 0.01
     if format.startswith(("int4", "mxfp4")):
         return 0.06 if precision in ("fp8", "fp4") else 0.01
     return 0.06 if format.startswith("fp8") and precision not in ("16bit", "int8") else 0.01

@@ -10,7 +10,9 @@ import oracle
 import pytest
 import torch
 
-from moe_kernels import Activation, ExpertWeights, FusedMoE, Routing, workspace_bytes
+from moe_kernels import Activation, Declined, ExpertWeights, FusedMoE, Routing, reference, workspace_bytes
+from moe_kernels.formats.fragments import Inexact
+from moe_kernels.spec.weights import repack
 
 TOP_2 = Routing(2)
 _FP8_SAMPLE = 12  # tokens
@@ -108,6 +110,18 @@ def exhaustive(*values):
 def formats(*built):
     """Parametrises over every format, of which only these are worth a build."""
     return pytest.mark.parametrize("format", [f if f in built else exhaustive(f) for f in oracle.FORMATS])
+
+
+def repack_on_the_cpu(monkeypatch):
+    """Has the torch back end, which reads every layout, repack as the cutlass one does."""
+
+    def prepare(weights, for_fp8):
+        try:
+            return repack(weights, for_fp8)
+        except Inexact as reason:
+            raise Declined(str(reason)) from reason
+
+    monkeypatch.setattr(reference.FAMILY, "prepare", prepare)
 
 
 def capture(call):

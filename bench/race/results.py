@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 FORMAT_VERSION = 1
-FAMILIES = ("bf16", "int4", "int8", "fp4", "fp8")  # a format belongs to the first that its name holds
+# A format belongs to the first that its name holds.
+FAMILIES = ("bf16", "int4", "int8", "fp4", "mxfp8", "fp8")
 
 # case, set, format, entrant, tokens, us, floor_us, error, right; for ours a digest, and perhaps host_us.
 Row = dict[str, Any]
@@ -22,6 +23,8 @@ def is_other_checkout(entrant: str) -> bool:
 
 
 def family(row: Row) -> str:
+    if row["format"].endswith("-fp8"):  # of the activations
+        return "w4a8"
     return next(name for name in FAMILIES if name in row["format"])
 
 

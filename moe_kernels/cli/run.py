@@ -15,7 +15,7 @@ import torch
 from .. import checkpoint, measure
 from ..common.checks import dtype_name
 from ..layer import FusedMoE
-from ..measure.floor import rounds_to_fp8
+from ..measure.floor import rounds_to_8_bits
 from ..runtime.dispatch import BACKENDS
 from ..spec.routing import Routing
 from ..spec.weights import ExpertWeights
@@ -70,7 +70,7 @@ def _print_header(layer: FusedMoE, args: argparse.Namespace, tokens: int) -> Non
     device, (experts, hidden, intermediate) = args.device, layer.w2.shape
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
     kind = dtype_name(layer.w2._token_dtype or layer.w2.format)
-    rate = measure.matmul_rate(device, fp8=rounds_to_fp8(layer))
+    rate = measure.matmul_rate(device, fp8=rounds_to_8_bits(layer))
     bandwidth = measure.bandwidth(device)
     print(f"device    {name}: {bandwidth / 1e9:.0f} GB/s and {rate / 1e12:.3g} TFLOP/s, measured")
     print(
@@ -96,7 +96,7 @@ def run(args: argparse.Namespace) -> int:
     pytorch = measure.pytorch_moe(layer)
     # On other GPUs PyTorch's grouped_mm reads its offsets on the host, which a graph cannot hold.
     capturable = on_gpu and torch.cuda.get_device_capability(args.device)[0] in (9, 10)
-    worst, bound = 0.0, measure.error_bound(fp8=rounds_to_fp8(layer))
+    worst, bound = 0.0, measure.error_bound(fp8=rounds_to_8_bits(layer))
     for tokens in token_counts:
         inputs = measure.random_inputs(layer, tokens, count=None if on_gpu else 2)
         error = measure.relative_error(layer(*inputs[0]), measure.float32_moe(layer, *inputs[0]))

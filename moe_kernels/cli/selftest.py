@@ -14,9 +14,11 @@ import torch
 from .. import measure
 from ..common.errors import Declined
 from ..cutlass.stock import chip
+from ..formats import traits
 from ..layer import FusedMoE
-from ..measure.floor import rounds_to_fp8
+from ..measure.floor import rounds_to_8_bits
 from ..spec.routing import Routing
+from ..spec.weights import ExpertWeights
 from . import blackwell
 
 _TOKENS = (3, 200)  # few and many tokens take different kernels
@@ -34,11 +36,31 @@ class Check:
     detail: str = ""
 
 
+def _with_zero_points(weights: ExpertWeights) -> ExpertWeights:
+    if "zero_point" not in traits(weights.format).options or weights.scale is None:
+        return weights
+    zero_point = torch.arange(weights.scale.numel()).view(weights.scale.shape) % 7 + 5
+    return dataclasses.replace(weights, zero_point=zero_point.byte())
+
+
 def _check(backend: str, format: str, device: torch.device) -> Check:
+    """With default options, whose error is reported; then with any 8-bit activations and zero points."""
+    layer = measure.random_layer(format, 8, 256, 128, Routing(2), device="cpu", backend="torch")
+    plain, precision = _compare(backend, format, layer, device), traits(layer.w2.format).low_precision
+    if plain.status != "ok" or precision not in ("fp8", "int8") or rounds_to_8_bits(layer):
+        return plain
+    w13, w2 = map(_with_zero_points, (layer.w13, layer.w2))
+    layer = FusedMoE(w13, w2, layer.routing, backend="torch", activation_precision=precision)
+    if (other := _compare(backend, format, layer, device)).status == "ok":
+        return plain
+    return dataclasses.replace(other, detail=f"with {precision} activations, {other.detail}")
+
+
+def _compare(backend: str, format: str, reference: FusedMoE, device: torch.device) -> Check:
     """The reference runs on the CPU, so that a faulty GPU cannot agree with itself."""
-    reference = measure.random_layer(format, 8, 256, 128, Routing(2), device="cpu", backend="torch")
     w13, w2 = (weights.map(lambda tensor: tensor.to(device)) for weights in (reference.w13, reference.w2))
-    layer = FusedMoE(w13, w2, reference.routing, backend=backend)
+    precision = reference.activation_precision
+    layer = FusedMoE(w13, w2, reference.routing, backend=backend, activation_precision=precision)
     errors = []
     for tokens in _TOKENS:
         [(x, logits)] = measure.random_inputs(reference, tokens, count=1)
@@ -46,7 +68,7 @@ def _check(backend: str, format: str, device: torch.device) -> Check:
         if not got.isfinite().all():
             return Check(backend, format, "wrong", detail=f"NaN or infinity at {tokens} tokens")
         errors.append(measure.relative_error(got, measure.float32_moe(reference, x, logits)))
-    error, bound = max(errors), measure.error_bound(fp8=rounds_to_fp8(layer))
+    error, bound = max(errors), measure.error_bound(fp8=rounds_to_8_bits(layer))
     if error > bound:
         return Check(backend, format, "wrong", error, f"the bound is {bound:.0%}")
     return Check(backend, format, "ok", error)

@@ -5,7 +5,7 @@
 bytes. A word is what one lane supplies to the MMAs of 16 bytes of a row, its bits placed for a quick decode.
 
 Scales are recoded to lie under a float32 `global_scale`. Formats with free groups keep `scale` and
-`zero_point` as tensors with no rows, which tell their dtype and the number of groups.
+`zero_point` as tensors with no rows, which tell the number of groups, and by `STAND_INS` their dtype.
 """
 
 import math
@@ -26,11 +26,18 @@ ROWS, ROW_BYTES = 8, 64
 CODE_BYTES = ROWS * ROW_BYTES
 BF16_SPREAD = 100  # binades below an expert's largest scale in which a product is still exact
 ILLEGAL = 1 << 10  # the spread of an expert that cannot be recoded
+# For the dtype of packed scales: an integer, which no cast of a model's floats will change.
+STAND_INS = {torch.bfloat16: torch.int16, torch.float16: torch.int8, torch.float32: torch.int32}
+_STOOD_FOR = {stand_in: dtype for dtype, stand_in in STAND_INS.items()}
 _GROUP_TENSORS = ("scale", "zero_point")
 
 
 class Inexact(ValueError):
     """The fast decode cannot represent these scales."""
+
+
+def packed_dtype(outline: torch.Tensor) -> torch.dtype:
+    return _STOOD_FOR.get(outline.dtype, outline.dtype)
 
 
 def _move_bits(words: torch.Tensor, moves: list[tuple[int, int]], out: torch.Tensor) -> None:
@@ -126,14 +133,16 @@ class Fragments:
         runs = _to_blocks(data, ROW_BYTES).unflatten(-1, (4, -1, 4, self.run))  # [word][run][lane][byte]
         _move_bits(runs.movedim(-2, -4).flatten(-2), list(enumerate(self.places)), _words(blocks))
         outlines = {
-            name: t.new_empty(len(t), 0, groups) for name, t in by_group.items() if self.group is None
+            name: tensor.new_empty(len(data), 0, groups, dtype=STAND_INS.get(tensor.dtype))
+            for name, tensor in by_group.items()
+            if self.group is None
         }
         return tensors | outlines | {"data": blocks}, spreads
 
     def unpack(self, tensors: Tensors, n: int, k: int, interleaved: bool) -> Tensors:
         """The checkpoint's values, and its bytes too except under nvfp4 scales that are zero or negative."""
         blocks, group = tensors["data"], self.group or k // tensors["scale"].shape[2]
-        dtypes = {name: tensors[name].dtype for name in _GROUP_TENSORS if name in tensors}
+        dtypes = {name: packed_dtype(tensors[name]) for name in _GROUP_TENSORS if name in tensors}
         dtypes, span = dtypes or {"scale": torch.uint8}, self.span(k, group)
         words = torch.empty_like(_words(blocks))
         _move_bits(_words(blocks), [(kept, natural) for natural, kept in enumerate(self.places)], words)

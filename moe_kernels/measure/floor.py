@@ -40,8 +40,7 @@ def matmul_rate(device: torch.device, *, fp8: bool = False) -> float:
     return 2 * size**3 / seconds
 
 
-def rounds_to_fp8(layer: FusedMoE) -> bool:
-    """Or to int8, which is as fast."""
+def rounds_to_8_bits(layer: FusedMoE) -> bool:
     formats = layer.w13.format, layer.w2.format
     precision = layer.activation_precision or default_precision(*formats)
     return all(input_precision(precision, format) for format in formats)
@@ -52,7 +51,7 @@ def seconds_for(layer: FusedMoE, x: torch.Tensor, chosen: float, rows: float) ->
     w13, w2 = layer.w13, layer.w2
     moved = (w13.nbytes + w2.nbytes) * chosen / w2.shape[0] + 2 * x.nbytes
     operations = 2 * rows * sum(w.shape[1] * w.shape[2] for w in (w13, w2))
-    return max(moved / bandwidth(x.device), operations / matmul_rate(x.device, fp8=rounds_to_fp8(layer)))
+    return max(moved / bandwidth(x.device), operations / matmul_rate(x.device, fp8=rounds_to_8_bits(layer)))
 
 
 def floor_seconds(layer: FusedMoE, inputs: Inputs) -> float:

@@ -138,6 +138,8 @@ def prepare_layer(
     problem: LayerProblem, w13: ExpertWeights, w2: ExpertWeights, request: str
 ) -> Choice[tuple[ExpertWeights, ExpertWeights]]:
     """Both projections in the layout of the first family that serves the whole layer."""
+    is_repacked, is_for_fp8 = CHECKPOINT not in (w13.layout, w2.layout), w2.layout == FP8_LAYOUT
+    not_in_fp8: dict[str, str] = {}  # the reason, by back end
 
     def prepared(family: Family, for_fp8: bool) -> tuple[ExpertWeights, ExpertWeights]:
         up, down = (family.prepare(as_checkpoint(weights), for_fp8)._loaded() for weights in (w13, w2))
@@ -145,19 +147,22 @@ def prepare_layer(
         return up, down
 
     def ask(backend: str, family: Family) -> tuple[ExpertWeights, ExpertWeights]:
-        is_ready = CHECKPOINT not in (w13.layout, w2.layout) and problem.wants_fp8_layout == (
-            w2.layout == FP8_LAYOUT
-        )
-        if is_ready and backend != "torch":  # which reads any, but slowly
+        # The torch back end reads any layout, but slowly.
+        if backend != "torch" and is_repacked and is_for_fp8 == problem.wants_fp8_layout:
             with contextlib.suppress(Declined):
                 _build(problem, family)
                 return w13, w2
         if problem.wants_fp8_layout:
-            with contextlib.suppress(Declined):  # that layout holds a narrower range of scales
+            try:
                 return prepared(family, for_fp8=True)
+            except Declined as reason:  # that layout holds a narrower range of scales
+                not_in_fp8[backend] = str(reason)
         return prepared(family, for_fp8=False)
 
-    return first(request, LayerProblem, problem.device, ask)
+    choice = first(request, LayerProblem, problem.device, ask)
+    if choice.backend in not_in_fp8:
+        choice.declined[f"{choice.backend} with fp8 activations"] = not_in_fp8[choice.backend]
+    return choice
 
 
 def prepare_weights(weights: ExpertWeights, backend: str, precision: str | None) -> ExpertWeights:

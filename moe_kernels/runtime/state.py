@@ -78,6 +78,8 @@ def _as_loaded(weights: ExpertWeights) -> ExpertWeights:
 class ExpertState(LoadsWhole):
     """The part of `FusedMoE` that owns its weights, and the runners that are bound to them."""
 
+    _is_blank = False  # `to_empty` chose the layout, and no weights have come since
+
     def __init__(self, parts: Parts, options: Options, experts: int, dtype: torch.dtype) -> None:
         """`experts` and `dtype` are the width of the logits and the dtype of the tokens to get ready for."""
         super().__init__()
@@ -114,7 +116,7 @@ class ExpertState(LoadsWhole):
             except Declined:
                 if must_serve:
                     raise
-        self._backend, self._declined = backend, declined
+        self._backend, self._declined, self._is_blank = backend, declined, False
         self._options = self._options._replace(backend=request)
         parts = Parts(w13, w2, routing)
         tensors = parts.tensors()
@@ -181,12 +183,14 @@ class ExpertState(LoadsWhole):
         source = parts.as_checkpoint() if moves else parts
         old = source.tensors()
         new = {name: fn(t) if source.is_castable(name) else _without_cast(fn, t) for name, t in old.items()}
-        if moves and not has_values(parts.w13.data):  # `to_empty`: garbage scales would choose the back end
+        is_blank = moves and not has_values(parts.w13.data)
+        if is_blank:  # `to_empty`: garbage scales would choose the back end
             for name in new.keys() & {"w13_scale", "w2_scale", "w13_zero_point", "w2_zero_point"}:
                 new[name].view(torch.uint8).zero_()
         if recast or any(new[name] is not old[name] for name in old):
             self._usual_dtype = probe.dtype
             self._prepare(source.holding(new))
+            self._is_blank = is_blank
         own = {name: self._buffers.pop(name) for name in self._parts.tensors()}
         try:
             super()._apply(fn, recurse)
@@ -230,7 +234,10 @@ class ExpertState(LoadsWhole):
         missing_keys += missing + [prefix + name for name in names if prefix + name not in state_dict]
         unexpected_keys += [key for key in unexpected if key.removeprefix(prefix) not in names]
         if (parts := self._loaded(checkpoint, state_dict, prefix, assign)) is not None:
-            (self._prepare if assign else self._overwrite)(parts)
+            pairs = zip(parts[:2], self._parts[:2], strict=True)
+            is_anew = assign or any(new.layout == CHECKPOINT != old.layout for new, old in pairs)
+            (self._prepare if is_anew else self._overwrite)(parts)
+            self._is_blank = False
 
     def _rehearse(self, state_dict: Mapping[str, Any], prefix: str, assign: bool) -> list[str]:
         self._loaded(self._current().as_checkpoint(), state_dict, prefix, assign)
@@ -239,7 +246,10 @@ class ExpertState(LoadsWhole):
     def _loaded(
         self, checkpoint: Parts, state_dict: Mapping[str, Any], prefix: str, assign: bool
     ) -> Parts | None:
-        """What the layer is to hold, checked; unless it is assigned, in the layout and place of the old."""
+        """What the layer is to hold, checked; unless it is assigned, in the place and layout of the old.
+
+        A blank layer that cannot keep its layout gets a copy in the checkpoint's.
+        """
         old = checkpoint.tensors()
         given = {name: state_dict[prefix + name] for name in old if prefix + name in state_dict}
         for name, tensor in given.items():
@@ -250,6 +260,7 @@ class ExpertState(LoadsWhole):
         new = old | given
         if not assign:
             new = {name: tensor.to(self._parts.w13.device) for name, tensor in new.items()}
+            new |= {name: new[name].to(old[name].dtype) for name in new if name.endswith("_scale")}
         w13, w2, routing = checkpoint.holding(new)
         w13, w2 = _as_loaded(w13), _as_loaded(w2)
         if assign:
@@ -257,7 +268,13 @@ class ExpertState(LoadsWhole):
         for name, tensor in self._parts.tensors().items():
             if name in given and has_values(tensor) and _is_expanded(tensor):
                 raise ValueError(f"{prefix}{name}: its elements share memory, so load with assign=True")
-        return Parts(self._like(w13, self._parts.w13), self._like(w2, self._parts.w2), routing)
+        try:
+            return Parts(self._like(w13, self._parts.w13), self._like(w2, self._parts.w2), routing)
+        except Declined:
+            if not self._is_blank or self._runners:  # else no graph can know the layout yet
+                raise
+        parts = Parts(w13, w2, routing)
+        return parts.holding({name: tensor.clone() for name, tensor in parts.tensors().items()})
 
     def _overwrite(self, parts: Parts) -> None:
         """Copies into the tensors that captured graphs know."""
@@ -279,9 +296,7 @@ class ExpertState(LoadsWhole):
             new = new.prepare(backend=self._backend, activation_precision="fp8" if for_fp8 else None)
         except Declined as reason:
             raise Declined(f"the new weights need another back end ({reason}): {cure}") from reason
-        if new.layout not in (
-            old.layout,
-            old.spec().repacked(for_fp8).layout,
-        ):  # which serves wherever another does
+        usual = old.spec().repacked(for_fp8).layout  # which serves wherever another does
+        if new.layout not in (old.layout, usual):
             raise Declined(f"the new weights need the {new.layout} layout, not {old.layout}: {cure}")
         return new

@@ -10,6 +10,7 @@ import torch
 
 from ..common.checks import FLOATS, check_tensor
 from ..formats.base import CHECKPOINT
+from ..formats.fragments import STAND_INS
 from ..formats.scales import GROUP_SCALES, Scaling
 from .weights import ExpertWeights
 
@@ -28,6 +29,8 @@ def check_stored(name: str, weights: ExpertWeights) -> None:
             )
         if weights.zero_point is not None:
             check_tensor(f"{name}_zero_point", weights.zero_point, (torch.uint8,), shape, device)
+    elif format.has_free_groups:
+        check_tensor(f"{name}_scale", weights.tensors()["scale"], STAND_INS.values(), (experts, 0, "K/G"))
     if (scale := weights._float_scale) is not None:
         wanted = (experts, *Scaling(spec.granularity, spec.block).shape(n, k))
         is_column = scale.shape == (*wanted, 1)

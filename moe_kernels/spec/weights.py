@@ -13,6 +13,7 @@ from ..common.checks import FLOATS, check_choice, check_tensor, dtype_name
 from ..formats import VARIANTS, traits
 from ..formats.base import CHECKPOINT, TENSOR_NAMES
 from ..formats.fp8 import warn_if_ambiguous
+from ..formats.fragments import packed_dtype
 from ..formats.scales import GROUP_SCALES, Scaling
 from .projection import Projection
 from .switches import switch
@@ -274,7 +275,11 @@ class ExpertWeights:
         extras = self.granularity, self.block, bias_dtype, self.input_scale is not None, self.interleaved
         groups: tuple[Any, ...] = ()
         if traits(self.format).has_free_groups and self.scale is not None:
-            groups = self.shape[2] // self.scale.shape[-1], self.scale.dtype, self.zero_point is not None
+            groups = (
+                self.shape[2] // self.scale.shape[-1],
+                packed_dtype(self.scale),
+                self.zero_point is not None,
+            )
         return self.format, self.layout, *self.shape, *memory, *extras, *groups
 
     def __repr__(self) -> str:

@@ -1,5 +1,6 @@
 """int4 and mxfp8, and 8-bit activations beside int4, mxfp4 and int8 weights."""
 
+import re
 from functools import partial
 
 import oracle
@@ -15,15 +16,14 @@ from moe_kernels import (
     Routing,
     fused_moe,
     grouped_mm,
-    reference,
 )
 from moe_kernels.formats import fragments
 from moe_kernels.spec.partition import cut_w2, cut_w13
-from moe_kernels.spec.weights import repack
 
 EXPERTS, SIZE = 17, 128
 BF16, FP16 = torch.bfloat16, torch.float16
 ROUNDED = [("int4-g128", "fp8"), ("mxfp4", "fp8"), ("int8-channel", "int8")]
+pytestmark = pytest.mark.usefixtures("repacking_on_the_cpu")
 
 
 def table(format, group, scale_dtype, device):
@@ -116,13 +116,21 @@ def test_rounded_activations_keep_to_their_token(target, format, precision):
 
 
 @pytest.mark.parametrize(("format", "precision"), ROUNDED)
-def test_activations_are_rounded_only_where_that_is_allowed(gpu_target, format, precision):
-    errors = []
-    for allowed in (None, precision):
-        case = gpu_target.case(format, activation_precision=allowed, batch_invariant=True)
-        inputs = case.inputs(200)
-        errors.append(oracle.error(case.check(*inputs), case.expected(*inputs)))
-    assert errors[1] > 2 * errors[0]
+def test_the_error_is_that_of_rounding_each_row_once(gpu_target, format, precision, monkeypatch):
+    """No more, and no less: the rounding is seen to happen."""
+
+    def rounded(rows):
+        scale = rows.abs().amax(1, True) / (127 if precision == "int8" else 448)
+        codes = (rows / scale).round() if precision == "int8" else (rows / scale).to(torch.float8_e4m3fn)
+        return codes.double() * scale
+
+    case = gpu_target.case(format, activation_precision=precision, batch_invariant=True)
+    inputs, project = case.inputs(1100), oracle.project
+    got, exact = case.check(*inputs), case.expected(*inputs)
+    monkeypatch.setattr(
+        oracle, "project", lambda weights, expert, rows: project(weights, expert, rounded(rows))
+    )
+    assert 0.95 < oracle.error(got, exact) / oracle.error(case.expected(*inputs), exact) < 1.05
 
 
 @pytest.mark.parametrize(("format", "precision"), ROUNDED)
@@ -139,8 +147,7 @@ def test_a_graph_of_rounded_activations_follows_hard_ids(gpu_target, format, pre
 
 
 @pytest.mark.parametrize("format", ["int4-g128", "mxfp4"])
-def test_the_layout_for_fp8_is_reloaded_and_undone(target, format, monkeypatch):
-    monkeypatch.setattr(reference.FAMILY, "prepare", repack)
+def test_the_layout_for_fp8_is_reloaded_and_undone(target, format):
     case, other = (
         target.case(format, activation_precision="fp8", batch_invariant=True, seed=seed) for seed in (0, 1)
     )
@@ -165,9 +172,28 @@ def test_the_layout_for_fp8_is_reloaded_and_undone(target, format, monkeypatch):
 def test_scales_too_far_apart_for_fp8_keep_16_bit_activations(target):
     w13, w2 = oracle.random_experts("mxfp4", device=target.device)
     w2.scale[3, 5, 1] -= 16
-    case = target.case_of(w13, w2, activation_precision="fp8", batch_invariant=True)
-    assert fragments.FP8_LAYOUT not in (case.layer.w13.layout, case.layer.w2.layout)
-    case.check(*case.inputs(40))
+    options = {"activation_precision": "fp8", "batch_invariant": True}
+    case, ordinary = target.case_of(w13, w2, **options), target.case("mxfp4", **options).layer
+    inputs = case.inputs(40)
+    wanted = case.check(*inputs)
+    if target.backend != "triton":  # which never repacks
+        assert re.search("fp8 activations declined: .*expert 3", case.layer.explain())
+        with pytest.raises(Declined, match="nothing was loaded"):  # a graph may hold its kernels
+            ordinary.load_state_dict(case.layer.state_dict())
+    blank = ordinary.to("meta").to_empty(device=target.device)
+    blank.load_state_dict(case.layer.state_dict())
+    assert torch.equal(blank(*inputs), wanted)
+    assert blank.w2.data.data_ptr() != case.layer.w2.data.data_ptr()
+
+
+@pytest.mark.parametrize("dtype", [FP16, torch.float32], ids=str)
+def test_int4_scales_keep_their_dtype_through_reloads_and_casts(target, dtype):
+    case, other = (target.case("int4-g32", seed=seed) for seed in (0, 1))
+    inputs, state = case.inputs(9), other.layer.state_dict()
+    case.layer.load_state_dict({name: t.to(dtype) if "scale" in name else t for name, t in state.items()})
+    assert torch.equal(case.run(*inputs), other.check(*inputs))
+    cast = case.layer.w2.map(lambda tensor: tensor.to(dtype) if tensor.dtype == BF16 else tensor)
+    assert torch.equal(cast.dequantize(), other.w2.dequantize())
 
 
 def test_a_shard_that_cuts_a_group_is_saved_reloaded_and_exported(tmp_path):

@@ -10,25 +10,11 @@ import torch
 from targets import TOP_2, TORCH, every_format, formats
 from torch.autograd import forward_ad
 
-from moe_kernels import ExpertWeights, FusedMoE, Routing, reference
+from moe_kernels import ExpertWeights, FusedMoE, Routing
 from moe_kernels.common.errors import Declined
-from moe_kernels.formats import fragments
-from moe_kernels.spec.weights import repack
 
 SOME_FORMATS = formats("dense", "fp8-block", "nvfp4", "mxfp4", "int4-g32", "mxfp8")
-
-
-@pytest.fixture(autouse=True)
-def repacking_on_the_cpu(monkeypatch):
-    """The torch back end reads any layout. Have it repack as `cutlass` does."""
-
-    def prepare(weights, for_fp8):
-        try:
-            return repack(weights, for_fp8)
-        except fragments.Inexact as reason:
-            raise Declined(str(reason)) from reason
-
-    monkeypatch.setattr(reference.FAMILY, "prepare", prepare)
+pytestmark = pytest.mark.usefixtures("repacking_on_the_cpu")
 
 
 def same_bytes(first, second):

@@ -7,9 +7,8 @@ import oracle
 import quantizer_kinds
 import torch
 
-from moe_kernels import Activation, ExpertWeights, reference
+from moe_kernels import Activation, ExpertWeights
 from moe_kernels.spec.problems import default_precision
-from moe_kernels.spec.weights import repack
 
 EXPERTS, TOP_K, HIDDEN, INTERMEDIATE = 8, 2, 256, 256
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -151,11 +150,6 @@ def inputs(tokens, seed=0):
 
 def precision(served, layer):
     return served._options["activation_precision"] or default_precision(served.weights(layer)[0].format)
-
-
-def repack_fp4(monkeypatch):
-    """Has the torch back end, which reads every layout, repack as the cutlass one does."""
-    monkeypatch.setattr(reference.FAMILY, "prepare", repack)
 
 
 def held_bytes(layer):

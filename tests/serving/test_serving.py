@@ -10,7 +10,8 @@ from types import SimpleNamespace
 import oracle
 import pytest
 import torch
-from expert_checkpoints import addresses, held_bytes, repack_fp4
+from expert_checkpoints import addresses, held_bytes
+from targets import repack_on_the_cpu
 
 import moe_kernels_plugins
 from moe_kernels import Routing
@@ -43,11 +44,11 @@ def loaded(projections):
     return layer
 
 
-def serve(layer, format):
+def serve(layer, format, precision=None):
     options = {
         "dtype": torch.bfloat16,
         "activation": oracle.SILU,
-        "activation_precision": None,
+        "activation_precision": precision,
         "weight_input": False,
         "batch_invariant": False,
     }
@@ -64,7 +65,7 @@ def update(layer, served, projections):
 @pytest.fixture(autouse=True)
 def _repacking(monkeypatch):
     monkeypatch.setenv("MOE_KERNELS_BACKEND", "torch")
-    repack_fp4(monkeypatch)
+    repack_on_the_cpu(monkeypatch)
 
 
 @pytest.mark.parametrize("format", ["dense", "nvfp4", "mxfp4"])
@@ -185,3 +186,14 @@ assert not {"torch", "moe_kernels", "vllm", "sglang"} & sys.modules.keys()
     subprocess.run(
         [sys.executable, "-c", program], check=True, cwd=Path(moe_kernels_plugins.__file__).parents[1]
     )
+
+
+def test_a_layer_that_could_not_take_fp8_activations_takes_any_update(repacking_on_the_cpu):
+    first, second = random_experts("mxfp4"), random_experts("mxfp4", seed=1)
+    first[1].scale[3, 5, 1] -= 16
+    served = serve(layer := loaded(first), "mxfp4", "fp8")
+    served.prepare(layer, 2)
+    assert "fp8 activations" in served.describe()
+    update(layer, served, second)
+    served.prepare(layer, 2)
+    oracle.assert_close(served.moe(layer, X, LOGITS, ROUTING), oracle.moe(X, LOGITS, *second, ROUTING))

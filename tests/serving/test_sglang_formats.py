@@ -4,9 +4,10 @@ import dataclasses
 
 import pytest
 import sglang_rig
-from expert_checkpoints import BACKEND, Checkpoint, addresses, held_bytes, precision, repack_fp4
+from expert_checkpoints import BACKEND, Checkpoint, addresses, held_bytes, precision
 from quantizer_kinds import IN_BOTH, gptq, is_online, packed
 from sglang_rig import build, call, load, routed_inputs, shards
+from targets import repack_on_the_cpu
 
 from moe_kernels.adapters import sglang as adapter
 
@@ -35,7 +36,7 @@ def assert_left(layer, reason):
 )
 def test_every_value_arrives_and_an_update_keeps_every_address(kind, repacked, monkeypatch):
     if repacked:
-        repack_fp4(monkeypatch)
+        repack_on_the_cpu(monkeypatch)
     layer = load(build(checkpoint := Checkpoint(kind)), checkpoint)
     served = layer.quant_method.served
     before = addresses(served, layer), held_bytes(layer)

@@ -17,10 +17,10 @@ from expert_checkpoints import (
     captured,
     held_bytes,
     inputs,
-    repack_fp4,
 )
 from quantizer_kinds import AWQ, ON_HOPPER, is_online, wna16
 from sglang_rig import build, call, load, routed_inputs, shards
+from targets import repack_on_the_cpu
 
 from moe_kernels import Activation, Routing
 from moe_kernels.adapters import sglang as adapter
@@ -49,7 +49,7 @@ def check(layer, checkpoint, scale=1, weight_input=False):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_formats(kind, monkeypatch):
-    repack_fp4(monkeypatch)
+    repack_on_the_cpu(monkeypatch)
     checkpoint = Checkpoint(kind)
     layer = ours(checkpoint, routed_scaling_factor=2.5)
     assert not layer.should_fuse_routed_scaling_factor_in_topk
@@ -165,7 +165,7 @@ def test_packed_routing_is_unpacked_and_made_local():
 
 @pytest.mark.parametrize("kind", ["bf16", "fp8-tensor", *FP4_KINDS])
 def test_an_update_keeps_every_address(kind, monkeypatch):
-    repack_fp4(monkeypatch)
+    repack_on_the_cpu(monkeypatch)
     layer = ours(Checkpoint(kind))
     before = addresses(layer.quant_method.served, layer), held_bytes(layer)
     update = Checkpoint(kind, seed=1)

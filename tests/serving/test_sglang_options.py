@@ -6,9 +6,10 @@ from pathlib import Path
 import pytest
 import sglang_rig
 import torch
-from expert_checkpoints import BACKEND, DEVICE, KINDS, Checkpoint, repack_fp4
+from expert_checkpoints import BACKEND, DEVICE, KINDS, Checkpoint
 from framework_source import arguments, set_by_models, set_on_self
 from sglang_rig import build, call, load, routed_inputs
+from targets import repack_on_the_cpu
 
 from moe_kernels import Activation
 from moe_kernels.adapters import sglang as adapter
@@ -170,7 +171,7 @@ def test_inklings_rows_alternate_for_modelopt_nvfp4_alone(kind, repacked, monkey
     from sglang.srt.model_loader.loader import DefaultModelLoader
 
     if repacked:
-        repack_fp4(monkeypatch)
+        repack_on_the_cpu(monkeypatch)
     layer, given = build(Checkpoint(kind)), routed_inputs(9)
     layer.inference_moe_w13_interleaved = True
     for checkpoint in (Checkpoint(kind), Checkpoint(kind, seed=1)):  # the second is an update

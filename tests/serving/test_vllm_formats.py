@@ -16,9 +16,9 @@ from expert_checkpoints import (
     held_bytes,
     inputs,
     precision,
-    repack_fp4,
 )
 from quantizer_kinds import KINDS, w8a8
+from targets import repack_on_the_cpu
 from vllm_rig import Layer, engine_config
 
 from moe_kernels import Activation, Routing
@@ -56,7 +56,7 @@ def check_reload(layer, kind):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_value_arrives_and_a_reload_keeps_every_address(kind, monkeypatch):
-    repack_fp4(monkeypatch)
+    repack_on_the_cpu(monkeypatch)
     monkeypatch.setenv("VLLM_RELOAD_MODE", "layerwise")
     layer = Layer(checkpoint := Checkpoint(kind))
     checkpoint.check_held(layer.method.served, layer.experts)
@@ -71,7 +71,7 @@ def test_every_value_arrives_and_a_reload_keeps_every_address(kind, monkeypatch)
 )
 def test_a_direct_reload_keeps_every_address(kind, repacked, monkeypatch):
     if repacked:
-        repack_fp4(monkeypatch)
+        repack_on_the_cpu(monkeypatch)
     monkeypatch.setenv("VLLM_RELOAD_MODE", "direct")
     check_reload(Layer(Checkpoint(kind), engine_config(fused_routing=False)), kind)
 

@@ -20,9 +20,9 @@ from expert_checkpoints import (
     captured,
     held_bytes,
     inputs,
-    repack_fp4,
 )
 from quantizer_kinds import AWQ, ON_HOPPER, gptq, packed
+from targets import repack_on_the_cpu
 from vllm_rig import Layer, engine_config
 
 from moe_kernels import Activation, Routing
@@ -68,7 +68,7 @@ def check(layer, checkpoint, routing=SOFTMAX, tokens=9):
 @both_paths
 @pytest.mark.parametrize("kind", KINDS)
 def test_formats(kind, fused, monkeypatch):
-    repack_fp4(monkeypatch)
+    repack_on_the_cpu(monkeypatch)
     checkpoint = Checkpoint(kind)
     layer = ours(checkpoint, fused)
     check(layer, checkpoint)
@@ -219,7 +219,7 @@ def test_the_workspace_is_vllms_and_smaller_batches_fit_it():
     [("bf16", False), ("fp8-tensor", True), ("ct-nvfp4", False), *((k, True) for k in FP4_KINDS)],
 )
 def test_a_reload_keeps_every_address(kind, fused, mode, monkeypatch):
-    repack_fp4(monkeypatch)
+    repack_on_the_cpu(monkeypatch)
     monkeypatch.setenv("VLLM_RELOAD_MODE", mode)
     layer = ours(Checkpoint(kind), fused)
     before = addresses(layer.method.served, layer.experts), held_bytes(layer.experts)
@@ -235,7 +235,7 @@ def test_offloaded_weights_go_back_to_the_host(kind, monkeypatch):
     """vLLM's own loading context decides. Only its view of host memory needs a GPU, and is left out."""
     from vllm.model_executor.model_loader import utils
 
-    repack_fp4(monkeypatch)
+    repack_on_the_cpu(monkeypatch)
     checkpoint = Checkpoint(kind)
     layer = Layer(checkpoint, load=False)
     on_host = [parameter.data for parameter in layer.experts.parameters()]
@@ -265,7 +265,7 @@ def _as_if_on(device, context, module):
 
 @pytest.mark.parametrize("kind", ["fp8-block", "ct-nvfp4", "gpt-oss", "awq", "gptq-int4"])
 def test_load_balancing_can_move_experts(kind, monkeypatch):
-    repack_fp4(monkeypatch)
+    repack_on_the_cpu(monkeypatch)
     checkpoint, (x, logits) = Checkpoint(kind), inputs(9)
     layer = ours(checkpoint, fused=False)
     assert layer.method.supports_eplb

@@ -1,5 +1,6 @@
 """The experts of a framework's layer, from loading to the call."""
 
+import dataclasses
 from typing import Any
 
 import torch
@@ -7,6 +8,8 @@ from torch import nn
 
 from ...common.checks import FLOATS, MAX_EXPERTS, MAX_TOP_K
 from ...common.errors import Declined
+from ...formats.base import CHECKPOINT
+from ...formats.fragments import FP8_LAYOUT
 from ...functional import fused_experts, fused_moe
 from ...runtime import dispatch
 from ...spec.problems import Options, layer_problem
@@ -61,12 +64,16 @@ class ServedExperts:
         options = Options(precision=settings.pop("activation_precision"), **settings)
         spec = routing.spec(logits) if routing else None
         problem = layer_problem(self._dtype, w13, w2, top_k, spec, options)
+        layouts = [projection.layout for projection in self._projections]
+        if (
+            problem.wants_fp8_layout and not first and not {*layouts} & {CHECKPOINT, FP8_LAYOUT}
+        ):  # the first weights did not fit that
+            problem = dataclasses.replace(problem, precision="16bit")
         try:
             choice = dispatch.prepare_layer(problem, w13, w2, wanted)
         except Declined as reason:
             cause = " (MOE_KERNELS_STRICT is set)" if strict() else ""
             raise Declined(f"{self._name}: {reason}{cause}") from None
-        layouts = [projection.layout for projection in self._projections]
         if not first and layouts != [weights.layout for weights in choice.served]:
             raise Declined(
                 f"{self._name}: the new weights' scales need another layout than the kernels were built "

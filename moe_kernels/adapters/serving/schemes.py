@@ -42,8 +42,8 @@ def online(variant: str, precision: str | None = None) -> Scheme:
 
 
 def declared(inputs: Any) -> str:
-    """From compressed-tensors' `input_activations`. We round symmetrically, which may be a bit coarser."""
-    if inputs is None or not inputs.symmetric:
+    """From compressed-tensors' `input_activations`. Our int8 has one scale for a token and no zero point."""
+    if inputs is None or not inputs.symmetric or (inputs.type == "int" and (inputs.group_size or 0) > 0):
         return "16bit"
     return _DECLARED_PRECISIONS.get((inputs.type, inputs.num_bits), "16bit")
 

@@ -28,12 +28,8 @@ from .kernels import (
 
 _TILE_ROWS = args.constant("kTileRows")
 _ONE_TILE_ROWS = 40  # up to this, nearly every expert is one narrow tile wide
-_LEAST_ROWS = {
-    NARROW: 0,
-    SLIM: _ONE_TILE_ROWS,
-    MEDIUM: _ONE_TILE_ROWS,
-    WIDE: 384,
-}  # two full tiles of the widest
+# The widest needs two full tiles to gain.
+_LEAST_ROWS = {NARROW: 0, SLIM: _ONE_TILE_ROWS, MEDIUM: _ONE_TILE_ROWS, WIDE: 384}
 _SHORTEST_K_BYTES = 256  # two stages, beside which y is at its largest
 _SWEEP_BYTES, _MAX_SWEEP_BYTES = 2.5e6, 10e6  # of y: what a sweep aims at, and the most that stays in L2
 _KEPT_Y_BYTES = 40e6  # this much stays in L2 if the weights leave it first
@@ -134,10 +130,9 @@ def schedule(
         down = COMBINING
     elif SPLIT in kernels.down_tilings and rows > NARROW.tile_n and waves(w2, down) <= _SPLIT_WAVES:
         down = SPLIT
-    elif (
-        last := kernels.down_tilings[-1]
-    ) in PAIRED and rows <= last.tile_n / 2:  # few experts exceed a tile
-        down = last
+    for paired in PAIRED:
+        if paired in kernels.down_tilings and rows <= paired.tile_n / 2:  # few experts exceed a tile
+            down = paired
     y, decoded = y_bytes(w2, rows, w2.n), built.is_decoded(w13, built.tile_precision(problem))
     keeps_y = rows <= LIGHT_ROWS and (down.combines or y <= _KEPT_Y_BYTES)  # worth a few second reads
     up_in_flight, down_in_flight = _stages_in_flight(problem, rows, down.combines)
