@@ -28,7 +28,7 @@ struct Fp4Row {
   MOE_DEVICE static Pair<Element> scales_of(uint32_t word, bool odd) {
     if constexpr (!kNv) return powers_of_two<Element>(word, odd);
     if constexpr (kBf16)
-      return bit_cast<Pair<Element>>(mask_into<0x0ff00ff0, 0x70007000>(odd ? word >> 4 : word << 4));
+      return bit_cast<Pair<Element>>(mask_into(odd ? word >> 4 : word << 4, 0x0ff00ff0, 0x70007000));
     return bit_cast<Pair<Element>>((odd ? word >> 1 : word << 7) & 0x7f807f80);
   }
 

@@ -22,11 +22,9 @@ struct alignas(kBytes < 4    ? 4
   }
 };
 
-// (word & kMask) | kBits in one instruction, where the compiler would take one for each constant.
-template <uint32_t kMask, uint32_t kBits>
-MOE_DEVICE uint32_t mask_into(uint32_t word) {
-  if constexpr (kBits == 0) return word & kMask;
-  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(word) : "n"(kMask), "n"(kBits));
+// (word & mask) | bits in one instruction, where the compiler would take one for each constant.
+MOE_DEVICE uint32_t mask_into(uint32_t word, uint32_t mask, uint32_t bits) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(word) : "r"(mask), "r"(bits));
   return word;
 }
 

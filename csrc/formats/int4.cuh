@@ -30,10 +30,8 @@ struct Int4Row {
   MOE_DEVICE uint2 decode(int step) const {
     if constexpr (std::is_same_v<Operand, e4m3>)
       return {in_fp8(word(codes, step)), in_fp8(word(codes, step) >> 4)};
-    else if (step % 2)
-      return {scaled<true>(step, 0), scaled<true>(step, 1)};
     else
-      return {scaled<false>(step, 0), scaled<false>(step, 1)};
+      return scaled(step);
   }
 
   // What sums of fp8 products are multiplied by.
@@ -63,19 +61,23 @@ struct Int4Row {
   // A nibble is used where it lies, low or high. In bf16 it is a subnormal there, in units of 2^-133 or 16
   // times that. In fp16 it is set into the power of two that makes its last place 1. Either way the
   // difference from the zero point is exact, and only the product rounds.
-  template <bool kHigh>
-  MOE_DEVICE uint32_t scaled(int step, int half) const {
-    constexpr uint32_t kPlace = kHigh ? 16 : 1, kBase = kBf16 ? 0 : kHigh ? 0x54005400 : 0x64006400;
-    const int group = step * 16 / kSpan;
-    const uint32_t eight = word(codes, step / 2);
-    const uint32_t bytes = kForFp8 ? __byte_perm(eight, 0, half ? 0x3322 : 0x1100) : eight >> 8 * half;
-    const Two code = bit_cast<Two>(mask_into<0x000f000f * kPlace, kBase>(bytes));
+  MOE_DEVICE uint2 scaled(int step) const {
+    const int group = step * 16 / kSpan, high = step % 2;
+    const uint32_t place = high ? 16 : 1, base = kBf16 ? 0 : high ? 0x54005400 : 0x64006400;
     const Two stored = scales(group / 2);
-    const Two scale = both(kBf16 ? __hmul2(stored, bf16_power(kHigh ? 112 : 116)) : stored, group % 2);
-    if constexpr (kBf16 && !kZeroPoints)  // 8 times a scale is exact
-      return bit_cast<uint32_t>(__hfma2(code, scale, both(__hmul2(stored, -bf16_power(-14)), group % 2)));
-    const Two zero = bit_cast<Two>(zero_points(group / 2) * kPlace + kBase);
-    return bit_cast<uint32_t>(__hmul2(__hsub2(code, both(zero, group % 2)), scale));
+    const Two scale = both(kBf16 ? __hmul2(stored, bf16_power(116 - 4 * high)) : stored, group % 2);
+    constexpr bool kFused = kBf16 && !kZeroPoints;  // 8 times a scale is exact
+    const Two zero = both(
+        kFused ? __hmul2(stored, -bf16_power(-14)) : bit_cast<Two>(zero_points(group / 2) * place + base),
+        group % 2);
+    const auto pair = [&](uint32_t bytes) {
+      const Two code =
+          bit_cast<Two>(kBf16 ? bytes & 0x000f000f * place : mask_into(bytes, 0x000f000f * place, base));
+      return bit_cast<uint32_t>(kFused ? __hfma2(code, scale, zero) : __hmul2(__hsub2(code, zero), scale));
+    };
+    const uint32_t eight = word(codes, step / 2);
+    if constexpr (kForFp8) return {pair(__byte_perm(eight, 0, 0x1100)), pair(__byte_perm(eight, 0, 0x3322))};
+    return {pair(eight), pair(eight >> 8)};
   }
 
   // The low nibbles of a word. As e4m3, the bytes 0 to 16 are those integers times 2^-9.

@@ -15,6 +15,7 @@ from .gemv import Gemv
 SHORT_K = 1024  # up to this, down's y is large beside its weights
 LIGHT_ROWS = 80  # of an average expert: up to this, DRAM binds a layer and not the tensor cores
 COMBINED_Y_BYTES = 16e6  # a smaller y stays in L2 until a separate combine
+_PAIRED_K = 512  # up to this, a 16-bit tile of 4-bit weights is short beside its epilogue
 _WIDEST_K = 2048  # a shorter loop gains nothing from the widest tile
 _SPLIT_K = 4096  # from this on, down has few and long tiles
 _SPLIT_STEP = 2 * 128  # each half of K is whole stages of fp8
@@ -81,7 +82,8 @@ def tilings(weights: Projection, precision: str | None, down: bool = False) -> t
 def _special_down_tilings(problem: LayerProblem) -> tuple[Tiling, ...]:
     w2, top_k, precision = problem.w2, problem.top_k, tile_precision(problem)
     if is_decoded(w2, precision):  # which leaves no issue slots for a combine, and no registers for a split
-        return (PAIRED[bool(precision)],) if w2.k <= SHORT_K and w2.traits.packing > 1 else ()
+        is_short = w2.k <= (SHORT_K if precision else _PAIRED_K)
+        return (PAIRED[bool(precision)],) if is_short and w2.traits.packing > 1 else ()
     if w2.k <= SHORT_K and y_bytes(w2, LIGHT_ROWS, w2.n) >= COMBINED_Y_BYTES and top_k <= _COMBINED_TOP_K:
         return (COMBINING,)
     # A second y, and h's amax with its padding, fit the bytes of each row of h that 8 bits leave unused.
