@@ -180,21 +180,31 @@ def route(routing, logits):
     return routing.scale * weights / (weights.sum(1, keepdim=True) if routing.renormalize else 1), ids
 
 
-def experts(x, w13, w2, weights, ids, activation=SILU, weight_input=False):
-    """Ids that name no expert add nothing."""
+def rounded(rows, precision):
+    """To fp8 or int8, each row under its own scale."""
+    if precision is None:
+        return rows
+    scale = rows.abs().amax(1, True) / (127 if precision == "int8" else 448)
+    codes = (rows / scale).round() if precision == "int8" else (rows / scale).to(torch.float8_e4m3fn)
+    return codes.double() * scale
+
+
+def experts(x, w13, w2, weights, ids, activation=SILU, weight_input=False, precision=None):
+    """Ids that name no expert add nothing. With a `precision`, the input of each GEMM is rounded to it."""
     out = torch.zeros(x.shape, dtype=torch.float64, device=x.device)
     for expert in ids.unique().tolist():
         if 0 <= expert < w2.shape[0]:
             token, slot = torch.where(ids == expert)
             weight = weights[token, slot, None].double()
             before, after = (weight, 1) if weight_input else (1, weight)
-            hidden = activate(activation, project(w13, expert, x[token].double() * before), w13.interleaved)
-            out.index_add_(0, token, project(w2, expert, hidden) * after)
+            rows = rounded(x[token].double() * before, precision)
+            hidden = activate(activation, project(w13, expert, rows), w13.interleaved)
+            out.index_add_(0, token, project(w2, expert, rounded(hidden, precision)) * after)
     return out
 
 
-def moe(x, logits, w13, w2, routing, activation=SILU):
-    return experts(x, w13, w2, *route(routing, logits), activation, routing.weight_input)
+def moe(x, logits, w13, w2, routing, activation=SILU, precision=None):
+    return experts(x, w13, w2, *route(routing, logits), activation, routing.weight_input, precision)
 
 
 def grouped_mm(a, weights, ends, activation=None):

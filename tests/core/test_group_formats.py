@@ -6,7 +6,7 @@ from functools import partial
 import oracle
 import pytest
 import torch
-from targets import TORCH, capture, exhaustive
+from targets import TOP_2, TORCH, capture, exhaustive
 
 from moe_kernels import (
     Activation,
@@ -116,21 +116,12 @@ def test_rounded_activations_keep_to_their_token(target, format, precision):
 
 
 @pytest.mark.parametrize(("format", "precision"), ROUNDED)
-def test_the_error_is_that_of_rounding_each_row_once(gpu_target, format, precision, monkeypatch):
+def test_the_error_is_that_of_rounding_each_row_once(gpu_target, format, precision):
     """No more, and no less: the rounding is seen to happen."""
-
-    def rounded(rows):
-        scale = rows.abs().amax(1, True) / (127 if precision == "int8" else 448)
-        codes = (rows / scale).round() if precision == "int8" else (rows / scale).to(torch.float8_e4m3fn)
-        return codes.double() * scale
-
     case = gpu_target.case(format, activation_precision=precision, batch_invariant=True)
-    inputs, project = case.inputs(1100), oracle.project
-    got, exact = case.check(*inputs), case.expected(*inputs)
-    monkeypatch.setattr(
-        oracle, "project", lambda weights, expert, rows: project(weights, expert, rounded(rows))
-    )
-    assert 0.95 < oracle.error(got, exact) / oracle.error(case.expected(*inputs), exact) < 1.05
+    inputs = case.inputs(1100)
+    exact, ideal = (oracle.moe(*inputs, case.w13, case.w2, TOP_2, precision=p) for p in (None, precision))
+    assert 0.95 < oracle.error(case.check(*inputs), exact) / oracle.error(ideal, exact) < 1.05
 
 
 @pytest.mark.parametrize(("format", "precision"), ROUNDED)

@@ -84,7 +84,14 @@ def test_a_real_layer_on_real_hidden_states(folder, backend, device, format, pre
         name: oracle.error(layer(x[rows], logits[rows]), wanted[rows]) for name, rows in batches.items()
     }
     print(f"\n{backend} {format} {precision}:", ", ".join(f"{name}: {e:.2%}" for name, e in errors.items()))
-    assert max(errors.values()) < (0.01 if precision == "16bit" else 0.06), errors
+    if precision != "int8":
+        assert max(errors.values()) < (0.01 if precision == "16bit" else 0.06), errors
+        return
+    # int8 lacks the range for that outlier, so the kernels are held to what any such rounding costs.
+    ideal = oracle.moe(x, logits, *weights, real.routing, precision=precision)
+    least = {name: oracle.error(ideal[rows], wanted[rows]) for name, rows in batches.items()}
+    print("rounded in float64:", ", ".join(f"{name}: {e:.2%}" for name, e in least.items()))
+    assert all(errors[name] < 1.1 * least[name] for name in batches), errors
 
 
 @pytest.mark.slow

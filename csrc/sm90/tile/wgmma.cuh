@@ -1,8 +1,9 @@
 // CuTe's wgmma atoms on plain arrays: 64 weight rows by kWidth tokens by 32 bytes of K.
 #pragma once
 
-#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED  // else the selectors quietly return a narrower atom
-#include <cute/arch/mma_sm90.hpp>
+#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED
+#include <cute/arch/mma.hpp>
+#include <cute/arch/mma_sm90_gmma.hpp>
 #include <utility>
 
 #include "common/device.cuh"
@@ -10,6 +11,26 @@
 namespace moe {
 
 namespace gmma = cute::SM90::GMMA;
+
+// CuTe's own selectors come with all its sparse atoms, which make a build markedly slower.
+template <class Operand, int kWidth, gmma::Major kMajor>
+struct Atoms;
+
+#define MOE_ATOMS(Operand, kWidth, Kind, Shared, Registers, ...)              \
+  template <gmma::Major kMajor>                                               \
+  struct Atoms<Operand, kWidth, kMajor> {                                     \
+    using FromShared = gmma::MMA_64x##kWidth##Kind##Shared __VA_ARGS__;       \
+    using FromRegisters = gmma::MMA_64x##kWidth##Kind##Registers __VA_ARGS__; \
+  }
+#define MOE_WIDTH(kWidth)                                                       \
+  MOE_ATOMS(bf16, kWidth, x16_F32BF16BF16, _SS, _RS, <kMajor, gmma::Major::K>); \
+  MOE_ATOMS(fp16, kWidth, x16_F32F16F16, _SS, _RS, <kMajor, gmma::Major::K>);   \
+  MOE_ATOMS(e4m3, kWidth, x32_F32E4M3E4M3, _SS_TN, _RS_TN, <>);                 \
+  MOE_ATOMS(int8_t, kWidth, x32_S32S8S8, _SS_TN, _RS_TN, )
+// clang-format off
+MOE_WIDTH(8); MOE_WIDTH(16); MOE_WIDTH(32); MOE_WIDTH(48); MOE_WIDTH(64); MOE_WIDTH(80); MOE_WIDTH(96);
+MOE_WIDTH(112); MOE_WIDTH(128); MOE_WIDTH(144); MOE_WIDTH(160); MOE_WIDTH(176); MOE_WIDTH(192);
+// clang-format on
 
 // Describes rows of 128 bytes, swizzled in groups of eight.
 struct Descriptor {
@@ -29,19 +50,17 @@ struct Descriptor {
 // 16w + 8h + g, token 8j + 2t + b.
 template <class Operand, int kWidth, bool kTransposed = false>
 struct Wgmma {
-  using Shape = cute::Shape<cute::_64, cute::Int<kWidth>, cute::Int<32 / sizeof(Operand)>>;
+  using Choice = Atoms<Operand, kWidth, kTransposed ? gmma::Major::MN : gmma::Major::K>;
   using Sum = std::conditional_t<std::is_same_v<Operand, int8_t>, int, float>;
   using Sums = std::make_index_sequence<kWidth / 2>;
 
   MOE_DEVICE static void multiply(Descriptor weights, Descriptor tokens, Sum* sums, bool add) {
-    constexpr auto kMajor = kTransposed ? gmma::Major::MN : gmma::Major::K;
-    using Atom = decltype(gmma::ss_op_selector<Operand, Operand, Sum, Shape, kMajor>());
-    issue<Atom>(Sums{}, sums, add, uint64_t{weights}, uint64_t{tokens});
+    issue<typename Choice::FromShared>(Sums{}, sums, add, uint64_t{weights}, uint64_t{tokens});
   }
 
   MOE_DEVICE static void multiply(const uint4& weights, Descriptor tokens, Sum* sums, bool add) {
-    using Atom = decltype(gmma::rs_op_selector<Operand, Operand, Sum, Shape>());
-    issue<Atom>(Sums{}, sums, add, weights.x, weights.y, weights.z, weights.w, uint64_t{tokens});
+    issue<typename Choice::FromRegisters>(Sums{}, sums, add, weights.x, weights.y, weights.z, weights.w,
+                                          uint64_t{tokens});
   }
 
   // Keeps the compiler from moving ordinary uses of the sums across a wait or an arrive.
