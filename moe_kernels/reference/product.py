@@ -19,7 +19,7 @@ _INSTRUCTIONS = {
     torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"),
     torch.float16: ("avx512_fp16", "amx_fp16"),
 }
-_EMULATED_ROWS = {torch.bfloat16: 4, torch.float16: 1}  # without those, widening a matrix pays for more
+_EMULATED_ROWS = 4  # without those, and on one thread, widening a matrix pays for more
 _EMPTY_GROUPS = 3  # so many cost `grouped_mm` about what one turn of a loop costs Python
 
 
@@ -39,7 +39,8 @@ class Product:
     def __init__(self, spec: Projection, dtype: torch.dtype, device: torch.device) -> None:
         (self._experts, self._n, k), strides = spec.shape, spec.strides
         self._is_decoded = spec.traits.is_quantized
-        self._narrow = _EMULATED_ROWS[dtype] if _is_emulated(dtype) else math.inf  # more rows are widened
+        # More rows are widened. Threads share an emulated product far better than they do that copy.
+        self._narrow = _EMULATED_ROWS * torch.get_num_threads() ** 2 if _is_emulated(dtype) else math.inf
         # The most rows for a plain `mm`, which may keep float32 sums beside its result.
         is_direct = self._is_decoded or (spec.dtype == dtype and 1 in strides[1:])
         self._direct = min(self._narrow, room(device) // (4 * self._n)) if is_direct else 0
