@@ -22,6 +22,11 @@ E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3
 SILU = Activation("silu")
 
 
+def activation(name, **options):
+    """With caps that bite on values of about 1, where it needs any."""
+    return Activation(name, **({"gate_cap": 0.8, "up_cap": 1.3} if name == "situ" else {}) | options)
+
+
 def tolerance(format, precision=None):
     """Relative L2 error allowed: 6% where activations may be rounded to 8 bits, else 1%."""
     if format.startswith("int8"):
@@ -146,6 +151,9 @@ def activate(activation, rows, interleaved=False):
     if activation.gated:
         gate, up = (rows[:, 0::2], rows[:, 1::2]) if interleaved else rows.chunk(2, 1)
     g = gate.clamp(max=limit)
+    if activation.gated:
+        up = up.clamp(-limit, limit)
+        up = up if activation.up_cap is None else activation.up_cap * (up / activation.up_cap).tanh()
     result = {
         "silu": lambda: g / (1 + (-g).exp()),
         "gelu": lambda: g * (1 + (g / 2**0.5).erf()) / 2,
@@ -153,13 +161,15 @@ def activate(activation, rows, interleaved=False):
         "relu": lambda: g.clamp(min=0),
         "relu2": lambda: g.clamp(min=0) ** 2,
         "swiglu_oai": lambda: g / (1 + (-activation.alpha * g).exp()),
+        "swiglu_step": lambda: (gate / (1 + (-gate).exp())).clamp(max=limit),
+        "situ": lambda: activation.gate_cap * (g / activation.gate_cap).tanh() / (1 + (-g).exp()),
         "sigmoid": lambda: 1 / (1 + (-g).exp()),
         "tanh": lambda: g.tanh(),
         "hardswish": lambda: g * (g + 3).clamp(0, 6) / 6,
         "leaky_relu": lambda: torch.where(g > 0, g, activation.alpha * g),
         "identity": lambda: g,
     }[activation.name]()
-    return result if up is None else result * (up.clamp(-limit, limit) + (activation.name == "swiglu_oai"))
+    return result if up is None else result * (up + (activation.name == "swiglu_oai"))
 
 
 def route(routing, logits):

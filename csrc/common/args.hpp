@@ -26,7 +26,8 @@ enum class Dtype : int64_t { bfloat16, float16, float32 };
 
 // clang-format off
 enum class Activation : int64_t {
-  identity, silu, gelu, gelu_tanh, relu, relu2, swiglu_oai, sigmoid, tanh, hardswish, leaky_relu };
+  identity, silu, gelu, gelu_tanh, relu, relu2, swiglu_oai, sigmoid, tanh, hardswish, leaky_relu, swiglu_step,
+  situ };
 // clang-format on
 
 }  // namespace moe

@@ -17,12 +17,15 @@ MOE_DEVICE float times_sigmoid(float x, float argument) {
   return fmaf(0.5f * x, fast_tanh(0.5f * argument), 0.5f * x);
 }
 
+MOE_DEVICE float soft_cap(float x, float cap) { return cap * fast_tanh(x * (1.0f / cap)); }
+
 // `Spec` is generated for each problem (moe_kernels/cutlass/specs.py). It holds:
 //   Format                       a policy from formats/
 //   kExperts, kChannels, kK      a gated projection has two halves of kChannels rows: gate and up
 //   kGated, kInterleaved         whether there are two halves, and whether the checkpoint alternates them
 //   kLineStride, kExpertStride   in bytes; a line is Format::kRowsPerLine rows, or a column if kTransposed
-//   kScales, kBlockRows, kBlockK, Bias (void for none), kActivation, kAlpha, kLimit (0 for none)
+//   kScales, kBlockRows, kBlockK, Bias (void for none)
+//   kActivation, kAlpha, kLimit, kGateCap, kUpCap (0 for none)
 template <class Spec>
 struct Projection : Spec {
   using Format = typename Spec::Format;
@@ -83,10 +86,12 @@ struct Projection : Spec {
 
   MOE_DEVICE static float activate(float x) {
     using A = Activation;
-    if constexpr (Spec::kLimit > 0) x = at_most(x, Spec::kLimit);
+    if constexpr (Spec::kLimit > 0 && Spec::kActivation != A::swiglu_step) x = at_most(x, Spec::kLimit);
     switch (Spec::kActivation) {
       case A::silu: return times_sigmoid(x, x);
       case A::swiglu_oai: return times_sigmoid(x, Spec::kAlpha * x);
+      case A::swiglu_step: return at_most(times_sigmoid(x, x), Spec::kLimit);
+      case A::situ: return times_sigmoid(soft_cap(x, Spec::kGateCap), x);
       case A::sigmoid: return times_sigmoid(1.0f, x);
       case A::gelu: return 0.5f * x * (1.0f + erff(0.70710678f * x));
       case A::gelu_tanh: return times_sigmoid(x, x * fmaf(x * x, 0.07135482f, 1.59576912f));
@@ -101,6 +106,7 @@ struct Projection : Spec {
 
   MOE_DEVICE static float activate(float gate, float up) {
     if constexpr (Spec::kLimit > 0) up = at_least(at_most(up, Spec::kLimit), -Spec::kLimit);
+    if constexpr (Spec::kUpCap > 0) up = soft_cap(up, Spec::kUpCap);
     return activate(gate) * (Spec::kActivation == Activation::swiglu_oai ? up + 1.0f : up);
   }
 };

@@ -73,6 +73,8 @@ def projection(
         kActivation=f"Activation::{activation.name}",
         kAlpha=float(activation.alpha or 0),
         kLimit=float(activation.limit or 0),
+        kGateCap=float(activation.gate_cap or 0),
+        kUpCap=float(activation.up_cap or 0),
     )
 
 

@@ -4,8 +4,7 @@ Exported programs store these schemas: an argument may be added at the end, with
 may change. Plain eager inference does not come this way, since the dispatcher would double its cost.
 """
 
-from collections.abc import Callable, Iterator
-from itertools import islice
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from torch.compiler import is_compiling
 
 from ..common.checks import FLOATS, check_tensor
 from ..common.torch_internals import dispatch_modes, in_forward_ad, is_jit_tracing
+from ..formats.base import TENSOR_NAMES
 from ..spec.activation import Activation
 from ..spec.problems import Options
 from ..spec.routing import Routing
@@ -21,8 +21,15 @@ from ..spec.tokens import Chosen, Grouped, Scored
 from ..spec.weights import ExpertWeights
 from .runner import layer_runner, matmul_runner, matmul_shape
 
-# Fixed by the stored schemas. Zero points, like any later tensor, go at the end of each operation.
-WEIGHT_TENSORS = ("data", "scale", "global_scale", "bias", "input_scale")
+_WEIGHT_FIELDS = (*TENSOR_NAMES, "format", "layout", "interleaved")
+_ACTIVATION_FIELDS = ("gated", "alpha", "limit", "gate_cap", "up_cap")
+_ROUTING_FIELDS = ("top_k", "scoring", "renormalize", "groups", "top_groups", "scale")
+_OPTIONS = {
+    "weight_input": "weight_input",
+    "activation_precision": "precision",
+    "batch_invariant": "batch_invariant",
+    "backend": "backend",
+}
 PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))
 _INFERENCE_ONLY = "moe_kernels is for inference only: its operations have no derivative"
 
@@ -45,58 +52,58 @@ def is_observed(*tensors: torch.Tensor | None) -> bool:
     return False
 
 
-# Each description crosses the dispatcher as a run of plain arguments: a schema, a writer and a reader.
+# Each description crosses the dispatcher as plain arguments: it has a schema, a writer and a reader.
+Arguments = dict[str, Any]  # by their names in the schema
 
 
-def _weights_schema(name: str) -> str:
-    optional = ", ".join(f"Tensor? {name}_{tensor}" for tensor in WEIGHT_TENSORS[1:])
+def _weights_schema(side: str) -> str:
     return (
-        f"Tensor {name}_data, {optional}, str {name}_format, str {name}_layout, int[] {name}_shape, "
-        f"int[] {name}_block, bool {name}_interleaved"
+        f"Tensor {side}_data, Tensor? {side}_scale, Tensor? {side}_global_scale, Tensor? {side}_bias, "
+        f"Tensor? {side}_input_scale, str {side}_format, str {side}_layout, int[] {side}_shape, "
+        f"int[] {side}_block, bool {side}_interleaved"
     )
 
 
-def _write_weights(w: ExpertWeights) -> tuple[Any, ...]:
-    tensors = (getattr(w, name) for name in WEIGHT_TENSORS)
-    return *tensors, w.format, w.layout, list(w.shape), list(w.block or (0, 0)), w.interleaved
+def _write_weights(side: str, weights: ExpertWeights) -> Arguments:
+    sizes = {f"{side}_shape": list(weights.shape), f"{side}_block": list(weights.block or (0, 0))}
+    return {f"{side}_{name}": getattr(weights, name) for name in _WEIGHT_FIELDS} | sizes
 
 
-def _read_weights(arguments: Iterator[Any], zero_point: torch.Tensor | None) -> ExpertWeights:
-    tensors: dict[str, Any] = dict(zip(WEIGHT_TENSORS, arguments, strict=False), zero_point=zero_point)
-    format, layout, shape, block, interleaved = islice(arguments, 5)
-    block = tuple(block) if block[0] else None
-    return ExpertWeights(format, tuple(shape), **tensors, block=block, interleaved=interleaved, layout=layout)
-
-
-def _zero_points_schema(*names: str) -> str:
-    return ", ".join(f"Tensor? {name}_zero_point=None" for name in names)
+def _read_weights(side: str, given: Arguments) -> ExpertWeights:
+    fields, block = {name: given[f"{side}_{name}"] for name in _WEIGHT_FIELDS}, given[f"{side}_block"]
+    return ExpertWeights(
+        shape=tuple(given[f"{side}_shape"]), block=tuple(block) if block[0] else None, **fields
+    )
 
 
 ACTIVATION_SCHEMA = "str activation, bool gated, float? alpha, float? limit"
+CAPS_SCHEMA = "float? gate_cap=None, float? up_cap=None"
 
 
-def write_activation(activation: Activation) -> tuple[Any, ...]:
-    return activation.name, activation.gated, activation.alpha, activation.limit
+def write_activation(activation: Activation) -> Arguments:
+    return {"activation": activation.name} | {name: getattr(activation, name) for name in _ACTIVATION_FIELDS}
 
 
-def read_activation(arguments: Iterator[Any]) -> Activation:
-    name, gated, alpha, limit = islice(arguments, 4)
-    return Activation(name, gated=gated, alpha=alpha, limit=limit)
+def read_activation(given: Arguments) -> Activation:
+    return Activation(given["activation"], **{name: given[name] for name in _ACTIVATION_FIELDS})
 
 
 _LAYER_SCHEMA = (
     f"Tensor? expert_map, {_weights_schema('w13')}, {_weights_schema('w2')}, {ACTIVATION_SCHEMA}, "
     "bool weight_input, str? activation_precision, bool batch_invariant, str backend"
 )
+_LAYER_END = f"Tensor? w13_zero_point=None, Tensor? w2_zero_point=None, {CAPS_SCHEMA}"
 
 
-def _write_layer(w13: ExpertWeights, w2: ExpertWeights, options: Options) -> tuple[Any, ...]:
-    return *_write_weights(w13), *_write_weights(w2), *write_activation(options.activation), *options[1:]
+def _write_layer(w13: ExpertWeights, w2: ExpertWeights, options: Options) -> Arguments:
+    weights = _write_weights("w13", w13) | _write_weights("w2", w2)
+    settings = {name: getattr(options, field) for name, field in _OPTIONS.items()}
+    return weights | write_activation(options.activation) | settings
 
 
-def _read_layer(arguments: Iterator[Any], *zero_points: Any) -> tuple[ExpertWeights, ExpertWeights, Options]:
-    w13, w2 = (_read_weights(arguments, zero_point) for zero_point in zero_points)
-    return w13, w2, Options(read_activation(arguments), *islice(arguments, 4))
+def _read_layer(given: Arguments) -> tuple[ExpertWeights, ExpertWeights, Options]:
+    options = Options(read_activation(given), **{field: given[name] for name, field in _OPTIONS.items()})
+    return _read_weights("w13", given), _read_weights("w2", given), options
 
 
 @torch.library.custom_op("moe_kernels::refuse_backward", mutates_args=())
@@ -129,31 +136,34 @@ def define(name: str, schema: str, real: Callable[..., torch.Tensor], fake: Call
     operation.register_autograd(backward, setup_context=note_inputs)
 
 
-_ROUTING_OPTIONS = ("scoring", "renormalize", "groups", "top_groups", "scale")
+def by_name(name: str, schema: str, real: Callable[..., torch.Tensor], fake: Callable[..., Any]) -> list[str]:
+    """As `define`, for functions of `Arguments`. Returns the names in their order."""
+    names = [argument.split()[-1].partition("=")[0] for argument in schema.split(",")]
+
+    def named(function: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *arguments: function(dict(zip(names, arguments, strict=True)))
+
+    define(name, schema, named(real), named(fake))
+    return names
 
 
-def _run_moe(
-    x: torch.Tensor, logits: torch.Tensor, expert_map: torch.Tensor | None, *rest: Any
-) -> torch.Tensor:
-    arguments = iter(rest[:-2])
-    w13, w2, options = _read_layer(arguments, *rest[-2:])
-    bias, top_k, *recipe = arguments
-    routing = Routing(top_k, bias=bias, **dict(zip(_ROUTING_OPTIONS, recipe, strict=True)))
-    runner = layer_runner(x.dtype, w13, w2, top_k, routing, logits.shape[-1], options)
-    return runner.run(Scored(x, expert_map, logits, routing.bias), (w13, w2))
+def _run_moe(given: Arguments) -> torch.Tensor:
+    (w13, w2, options), x, logits = _read_layer(given), given["x"], given["router_logits"]
+    routing = Routing(bias=given["score_bias"], **{name: given[name] for name in _ROUTING_FIELDS})
+    runner = layer_runner(x.dtype, w13, w2, routing.top_k, routing, logits.shape[-1], options)
+    return runner.run(Scored(x, given["expert_map"], logits, routing.bias), (w13, w2))
 
 
-def _run_experts(
-    x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor, expert_map: torch.Tensor | None, *rest: Any
-) -> torch.Tensor:
-    w13, w2, options = _read_layer(iter(rest), *rest[-2:])
+def _run_experts(given: Arguments) -> torch.Tensor:
+    (w13, w2, options), x, ids = _read_layer(given), given["x"], given["ids"]
     runner = layer_runner(x.dtype, w13, w2, ids.shape[-1], None, 0, options)
-    return runner.run(Chosen(x, expert_map, weights, ids), (w13, w2))
+    return runner.run(Chosen(x, given["expert_map"], given["weights"], ids), (w13, w2))
 
 
-def _fake_layer(x: torch.Tensor, *rest: Any) -> torch.Tensor:
+def _fake_layer(given: Arguments) -> torch.Tensor:
     """Also runs when only some tensors are on the meta device, which must not pass for a result."""
-    for tensor in rest:
+    x = given["x"]
+    for tensor in given.values():
         if isinstance(tensor, torch.Tensor) and tensor.device != x.device:
             raise ValueError(
                 f"x: expected a tensor on {tensor.device} like the others, got one on {x.device}"
@@ -161,37 +171,37 @@ def _fake_layer(x: torch.Tensor, *rest: Any) -> torch.Tensor:
     return x.new_empty(x.shape)
 
 
-def _run_matmul(a: torch.Tensor, offs: torch.Tensor | None, *rest: Any) -> torch.Tensor:
-    arguments = iter(rest[:-1])
-    weights, activation = _read_weights(arguments, rest[-1]), read_activation(arguments)
-    tokens = Grouped(a, offs)
-    return matmul_runner(tokens, weights, activation, *arguments).run(tokens, (weights,))
+def _read_matmul(given: Arguments) -> tuple[Grouped, ExpertWeights, Activation]:
+    return Grouped(given["a"], given["offs"]), _read_weights("b", given), read_activation(given)
 
 
-def _fake_matmul(a: torch.Tensor, offs: torch.Tensor | None, *rest: Any) -> torch.Tensor:
-    arguments = iter(rest)
-    shape = matmul_shape(Grouped(a, offs), _read_weights(arguments, rest[-1]), read_activation(arguments))
-    return a.new_empty(shape, dtype=next(arguments))
+def _run_matmul(given: Arguments) -> torch.Tensor:
+    tokens, weights, activation = _read_matmul(given)
+    runner = matmul_runner(tokens, weights, activation, given["out_dtype"], given["backend"])
+    return runner.run(tokens, (weights,))
 
 
-_LAYER_END = _zero_points_schema("w13", "w2")
-define(
+def _fake_matmul(given: Arguments) -> torch.Tensor:
+    return given["a"].new_empty(matmul_shape(*_read_matmul(given)), dtype=given["out_dtype"])
+
+
+by_name(
     "fused_moe",
     f"Tensor x, Tensor router_logits, {_LAYER_SCHEMA}, Tensor? score_bias, int top_k, str scoring, "
     f"bool renormalize, int groups, int top_groups, float scale, {_LAYER_END}",
     _run_moe,
     _fake_layer,
 )
-define(
+by_name(
     "fused_experts",
     f"Tensor x, Tensor weights, Tensor ids, {_LAYER_SCHEMA}, {_LAYER_END}",
     _run_experts,
     _fake_layer,
 )
-_MATMUL_SCHEMA = f"Tensor a, Tensor? offs, {_weights_schema('b')}, {ACTIVATION_SCHEMA}"
-define(
+_MATMUL_NAMES = by_name(
     "grouped_mm",
-    f"{_MATMUL_SCHEMA}, ScalarType out_dtype, str backend, {_zero_points_schema('b')}",
+    f"Tensor a, Tensor? offs, {_weights_schema('b')}, {ACTIVATION_SCHEMA}, ScalarType out_dtype, "
+    f"str backend, Tensor? b_zero_point=None, {CAPS_SCHEMA}",
     _run_matmul,
     _fake_matmul,
 )
@@ -209,19 +219,20 @@ def call_layer(
 ) -> torch.Tensor:
     """`routing` matters for logits alone."""
     check_tensor("x", tokens.x, FLOATS)
-    layer, end = (tokens.expert_map, *_write_layer(w13, w2, options)), (w13.zero_point, w2.zero_point)
+    layer = _write_layer(w13, w2, options) | {"expert_map": tokens.expert_map}
     if isinstance(tokens, Chosen):
         return deliver(
-            torch.ops.moe_kernels.fused_experts(tokens.x, tokens.weights, tokens.ids, *layer, *end), out
+            torch.ops.moe_kernels.fused_experts(tokens.x, tokens.weights, tokens.ids, **layer), out
         )
-    recipe = routing.scoring, routing.renormalize, routing.groups, routing.top_groups, float(routing.scale)
-    arguments = tokens.x, tokens.logits, *layer, tokens.score_bias, routing.top_k, *recipe, *end
-    return deliver(torch.ops.moe_kernels.fused_moe(*arguments), out)
+    layer |= {name: getattr(routing, name) for name in _ROUTING_FIELDS}
+    layer |= {"scale": float(routing.scale), "score_bias": tokens.score_bias}
+    return deliver(torch.ops.moe_kernels.fused_moe(tokens.x, tokens.logits, **layer), out)
 
 
 def matmul_arguments(
     tokens: Grouped, weights: ExpertWeights, activation: Activation, out_dtype: torch.dtype, request: str
 ) -> tuple[Any, ...]:
-    """Those of `torch.ops.moe_kernels.grouped_mm`."""
-    described = *_write_weights(weights), *write_activation(activation)
-    return tokens.x, tokens.ends, *described, out_dtype, request, weights.zero_point
+    """Those of `torch.ops.moe_kernels.grouped_mm`, in their order."""
+    given = {"a": tokens.x, "offs": tokens.ends, "out_dtype": out_dtype, "backend": request}
+    given |= _write_weights("b", weights) | write_activation(activation)
+    return tuple(given[name] for name in _MATMUL_NAMES)

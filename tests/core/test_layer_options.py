@@ -17,6 +17,9 @@ ACTIVATIONS = {
     "fp8-block": Activation("silu", limit=1.5),
     "nvfp4": Activation("relu2", gated=False),
     "mxfp4": Activation("swiglu_oai", alpha=1.5, limit=2.0),
+    "int4-g32": Activation("swiglu_step", limit=0.7),
+    "mxfp8": Activation("situ", gate_cap=0.8, up_cap=1.3),
+    "int8-channel": Activation("situ", gate_cap=0.5),
 }
 
 

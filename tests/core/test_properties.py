@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from moe_kernels import Activation, Routing, grouped_mm
-from moe_kernels.spec.activation import ACTIVATIONS, LAYER_ACTIVATIONS
+from moe_kernels.spec.activation import ACTIVATIONS, ALWAYS_GATED, LAYER_ACTIVATIONS
 
 DTYPES = st.sampled_from([torch.bfloat16, torch.float16])
 # Layers that other tests build anyway. A GPU draws its calls freely and its layers from these.
@@ -38,8 +38,8 @@ def widths(format):
 @st.composite
 def activations(draw, names):
     name = draw(st.sampled_from(names))
-    gated = name == "swiglu_oai" or draw(st.booleans())
-    return Activation(name, gated=gated, limit=draw(st.sampled_from([None, 2.0])))
+    gated = name in ALWAYS_GATED or draw(st.booleans())
+    return oracle.activation(name, gated=gated, limit=draw(st.sampled_from([None, 2.0])))
 
 
 @st.composite

@@ -108,6 +108,11 @@ def test_layers(changes, message):
         (lambda: Activation("silu(x)"), "activation: expected one of"),
         (lambda: Activation("silu", alpha=2), "alpha: silu takes none, got 2"),
         (lambda: Activation("silu", limit=0), "limit: expected a positive number, got 0"),
+        (lambda: Activation("situ"), "gate_cap: situ needs one, got None"),
+        (lambda: Activation("situ", gate_cap=4, up_cap=0), "up_cap: expected a number from .* got 0"),
+        (lambda: Activation("situ", gate_cap=math.inf), "gate_cap: expected a number from .* got inf"),
+        (lambda: Activation("silu", up_cap=25), "up_cap: silu takes none, got 25"),
+        (lambda: Activation("swiglu_step", gated=False), "gated: swiglu_step needs a gate"),
         (lambda: Activation("swiglu_oai", alpha=math.inf), "alpha: expected a finite number, got inf"),
     ],
 )

@@ -20,7 +20,7 @@ from moe_kernels.spec.problems import ListProblem
 
 gpu, hopper = pytest.mark.gpu, pytest.mark.hopper
 BF16, E4M3 = torch.bfloat16, torch.float8_e4m3fn
-ACTIVATIONS = [name for name in activations.ACTIVATIONS if name != "swiglu_oai"]
+ACTIVATIONS = [name for name in activations.ACTIVATIONS if name not in activations.ALWAYS_GATED]
 WIDE = TileConfig(90, (128, 256, 64), stages=3, cluster=(2, 1))
 # device, dtype, whether B is the transpose of a contiguous [N, K], options
 KERNELS = [

@@ -115,6 +115,8 @@ def test_hopper_calls_are_custom_calls_that_reuse_donated_buffers():
             {},
         ),
         (TOP_2, Activation("swiglu_oai"), {"bias": True, "interleaved": True}),
+        (TOP_2, Activation("swiglu_step", limit=0.7), {}),
+        (TOP_2, oracle.activation("situ"), {}),
     ],
     ids=["deepseek", "groups", "llama4", "gpt-oss"],
 )

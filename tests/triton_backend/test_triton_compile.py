@@ -4,6 +4,7 @@ import dataclasses
 import re
 import subprocess
 
+import oracle
 import pytest
 import torch
 from offline import CHIPS, compile_launch, empty_weights, layer_launches, matmul_launches
@@ -101,7 +102,7 @@ def test_hopper_gets_pipelined_wgmma_without_spills(name, tmp_path):
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_every_activation_compiles(name):
     weights = dataclasses.replace(empty_weights("dense", 2, 64, 32), interleaved=True)
-    compile_all(matmul_launches(H100, weights, 4, Activation(name, limit=3)), H100)
+    compile_all(matmul_launches(H100, weights, 4, oracle.activation(name, limit=3)), H100)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from targets import Target
 
-from moe_kernels import Activation, ExpertWeights, Routing, fused_moe, grouped_mm
+from moe_kernels import ExpertWeights, Routing, fused_moe, grouped_mm
 from moe_kernels.common.errors import Declined
 from moe_kernels.spec.activation import ACTIVATIONS, IDENTITY
 from moe_kernels.spec.problems import MatmulProblem
@@ -265,7 +265,7 @@ def test_any_strides(on, format, interleaved, layout):
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_every_activation(on, name):
     weights = oracle.random_weights("dense", 1, 24, 32, device=on.device, bias=True)
-    check_matmul(on, weights, [6], Activation(name, limit=1.5))
+    check_matmul(on, weights, [6], oracle.activation(name, limit=1.5))
 
 
 def test_more_groups_than_one_load_of_their_ends(on):

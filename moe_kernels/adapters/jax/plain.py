@@ -13,17 +13,19 @@ from ...spec.routing import RoutingSpec
 from .weights import ExpertWeights
 
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
-_FUNCTIONS: dict[str, Callable[[Array, float], Array]] = {
+_FUNCTIONS: dict[str, Callable[[Array, Any], Array]] = {
     "silu": lambda x, _: nn.silu(x),
     "gelu": lambda x, _: nn.gelu(x, approximate=False),
     "gelu_tanh": lambda x, _: nn.gelu(x, approximate=True),
     "relu": lambda x, _: nn.relu(x),
     "relu2": lambda x, _: nn.relu(x) ** 2,
-    "swiglu_oai": lambda x, alpha: x * nn.sigmoid(alpha * x),
+    "swiglu_oai": lambda x, f: x * nn.sigmoid(f.alpha * x),
+    "swiglu_step": lambda x, f: jnp.minimum(nn.silu(x), f.limit),
+    "situ": lambda x, f: f.gate_cap * jnp.tanh(x / f.gate_cap) * nn.sigmoid(x),
     "sigmoid": lambda x, _: nn.sigmoid(x),
     "tanh": lambda x, _: jnp.tanh(x),
     "hardswish": lambda x, _: nn.hard_swish(x),
-    "leaky_relu": nn.leaky_relu,
+    "leaky_relu": lambda x, f: nn.leaky_relu(x, f.alpha),
     "identity": lambda x, _: x,
 }
 
@@ -70,11 +72,12 @@ def _activate(activation: Activation, rows: Array, interleaved: bool) -> Array:
     limit, gate = activation.limit, rows
     if activation.gated:
         gate, up = (rows[:, 0::2], rows[:, 1::2]) if interleaved else jnp.split(rows, 2, 1)
-    capped = gate if limit is None else jnp.minimum(gate, limit)
-    result = _FUNCTIONS[activation.name](capped, activation.alpha or 0.0)
+    capped = gate if limit is None or activation.name == "swiglu_step" else jnp.minimum(gate, limit)
+    result = _FUNCTIONS[activation.name](capped, activation)
     if not activation.gated:
         return result
     up = up if limit is None else up.clip(-limit, limit)
+    up = up if (cap := activation.up_cap) is None else cap * jnp.tanh(up / cap)
     return result * (up + 1 if activation.name == "swiglu_oai" else up)
 
 
