@@ -9,6 +9,7 @@ from .gemm import grouped_gemm, grouped_mm
 from .layer import FusedMoE
 from .reference.plan import expert_plan
 from .spec.activation import Activation
+from .spec.norm import ExpertNorm
 from .spec.routing import Routing
 from .spec.weights import ExpertWeights
 from .spec.workspace import workspace_bytes
@@ -17,6 +18,7 @@ from .version import __version__
 __all__ = [
     "Activation",
     "Declined",
+    "ExpertNorm",
     "ExpertWeights",
     "FallbackWarning",
     "FusedMoE",

@@ -19,7 +19,7 @@ _MOVED = {
     "plan": dict.fromkeys(["ExpertPlan", "expert_plan"], "reference.plan"),
     "routing": dict.fromkeys(["Routing", "RoutingSpec"], "spec.routing"),
     "runner": {"Options": "spec.problems"},
-    "state": {"Parts": "runtime.state"},
+    "state": {"Parts": "runtime.parts"},
     "tuned": {"Setting": "runtime.tuned"},
     "weights": {"ExpertWeights": "spec.weights"},
 }
@@ -69,6 +69,7 @@ def problem_in_tuning_v1(problem: Any) -> str:
     inner = dict.fromkeys(["w13", "w2"], functools.partial(spell, "WeightSpec", names=fields))
     inner["activation"] = functools.partial(spell, "Activation", names="name gated alpha limit")
     fields = "device dtype w13 w2 activation top_k routing weight_input precision batch_invariant"
+    fields += " norm_eps" * (problem.norm_eps is not None)  # so that no entry of that version matches
     return spell("LayerProblem", problem, fields)
 
 

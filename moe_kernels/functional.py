@@ -10,16 +10,24 @@ from .runtime.autocast import autocast
 from .runtime.dispatch import resolve
 from .runtime.runner import layer_runner
 from .spec.activation import SILU, Activation
+from .spec.norm import ExpertNorm, eps_of
 from .spec.problems import Options
 from .spec.routing import Routing
-from .spec.tokens import Chosen, Scored
+from .spec.tokens import Chosen, Scored, check_token_ids
 from .spec.weights import ExpertWeights
 
 
-def route(routing: Routing, router_logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    check_tensor("router_logits", router_logits, FLOATS, device=getattr(routing.bias, "device", None))
+def route(
+    routing: Routing, router_logits: torch.Tensor, token_ids: torch.Tensor | None = None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    tensors = routing.bias, routing.expert_scale, routing.table
+    for tensor in tensors:
+        check_tensor("router_logits", router_logits, FLOATS, device=getattr(tensor, "device", None))
     spec = routing.spec(check_width("router_logits", router_logits))
-    return reference.route(spec, router_logits, routing.bias)
+    if routing.table is not None:
+        check_token_ids(token_ids, leading := router_logits.shape[:-1], router_logits.device)
+        token_ids = torch.reshape(token_ids, leading)  # type: ignore[arg-type]
+    return reference.route(spec, router_logits, *tensors, token_ids)
 
 
 def _tokens(x: torch.Tensor, w13: ExpertWeights, w2: ExpertWeights) -> torch.Tensor:
@@ -37,7 +45,9 @@ def fused_moe(
     w2: ExpertWeights,
     routing: Routing,
     *,
+    token_ids: torch.Tensor | None = None,
     activation: Activation = SILU,
+    expert_norm: ExpertNorm | None = None,
     backend: str = "auto",
     activation_precision: str | None = None,
     batch_invariant: bool = False,
@@ -49,9 +59,9 @@ def fused_moe(
     x, experts = _tokens(x, w13, w2), check_width("router_logits", router_logits)
     if not isinstance(routing, Routing):
         check_type("routing", routing, Routing)
-    request = resolve(backend)
-    options = Options(activation, routing.weight_input, activation_precision, batch_invariant, request)
-    tokens = Scored(x, expert_map, router_logits, routing.bias)
+    request, eps = resolve(backend), eps_of(expert_norm)
+    options = Options(activation, routing.weight_input, activation_precision, batch_invariant, request, eps)
+    tokens = Scored.by(routing, x, expert_map, router_logits, token_ids, expert_norm)
     if ops.is_observed(x, router_logits, out):
         return ops.call_layer(tokens, w13, w2, routing, options, out)
     runner = layer_runner(x.dtype, w13, w2, routing.top_k, routing, experts, options)
@@ -67,6 +77,7 @@ def fused_experts(
     *,
     weight_input: bool = False,
     activation: Activation = SILU,
+    expert_norm: ExpertNorm | None = None,
     backend: str = "auto",
     activation_precision: str | None = None,
     batch_invariant: bool = False,
@@ -76,8 +87,9 @@ def fused_experts(
 ) -> torch.Tensor:
     """Sums the experts `ids [..., k]` under `weights`. An id that names no local expert adds nothing."""
     x, top_k = _tokens(x, w13, w2), check_width("ids", ids)
-    options = Options(activation, weight_input, activation_precision, batch_invariant, resolve(backend))
-    tokens = Chosen(x, expert_map, weights, ids)
+    request, eps = resolve(backend), eps_of(expert_norm)
+    options = Options(activation, weight_input, activation_precision, batch_invariant, request, eps)
+    tokens = Chosen(x, expert_map, weights, ids, norm=expert_norm)
     if ops.is_observed(x, weights, out):
         return ops.call_layer(tokens, w13, w2, None, options, out)
     return layer_runner(x.dtype, w13, w2, top_k, None, 0, options).run(tokens, (w13, w2), out, workspace)

@@ -15,9 +15,11 @@ from .common.memory import has_values
 from .common.torch_internals import is_autocasting
 from .runtime import dispatch, ops
 from .runtime.autocast import autocast
+from .runtime.parts import Parts
 from .runtime.runner import WORKSPACE_IN_USE, Runner
-from .runtime.state import ExpertState, Parts
+from .runtime.state import ExpertState
 from .spec.activation import SILU, Activation
+from .spec.norm import ExpertNorm, eps_of
 from .spec.problems import Options
 from .spec.routing import Routing
 from .spec.stored import may_overlap
@@ -51,10 +53,10 @@ class FusedMoE(ExpertState):
     """Routes tokens to experts, applies `w2(activation(w13(x)))` and sums the weighted results.
 
     `router` is a matrix `[E, H]` or a module from tokens to logits; with one, the layer can be called on
-    tokens alone. `shared_expert` is a module whose output is added. `activation_precision` ("16bit",
-    "fp8", "fp4", "int8") is the lowest precision that activations may be rounded to: by default fp8 for fp8
-    weights, else 16-bit. With `batch_invariant`, a token's output has the same bits whatever else is in
-    the batch.
+    tokens alone. `expert_norm` acts on each expert's output before it is weighted. `shared_expert` is a
+    module whose output is added. `activation_precision` ("16bit", "fp8", "fp4", "int8") is the lowest
+    precision that activations may be rounded to: by default fp8 for fp8 weights, else 16-bit. With
+    `batch_invariant`, a token's output has the same bits whatever else is in the batch.
     """
 
     def __init__(
@@ -64,6 +66,7 @@ class FusedMoE(ExpertState):
         routing: Routing,
         *,
         activation: Activation = SILU,
+        expert_norm: ExpertNorm | None = None,
         router: nn.Module | torch.Tensor | None = None,
         shared_expert: nn.Module | None = None,
         backend: str = "auto",
@@ -82,14 +85,17 @@ class FusedMoE(ExpertState):
                 raise TypeError(f"{name}: expected a module, got {type(module).__name__}")
         # With an expert_map there are more logits than local experts. Get ready for the likeliest call.
         matrix = getattr(router, "weight", None)
-        if routing.bias is not None:
-            experts = len(routing.bias)
+        if (per_expert := routing.expert_scale if routing.bias is None else routing.bias) is not None:
+            experts = len(per_expert)
         elif isinstance(matrix, torch.Tensor) and matrix.shape[1:] == (hidden,):
             experts = len(matrix)
         half = any(getattr(hint, "dtype", None) == torch.float16 for hint in (matrix, w13.bias))
         request, batch_invariant = dispatch.resolve(backend), switch("batch_invariant", batch_invariant)
-        options = Options(activation, routing.weight_input, activation_precision, batch_invariant, request)
-        super().__init__(Parts(w13, w2, routing), options, experts, torch.float16 if half else torch.bfloat16)
+        parts, eps = Parts(w13, w2, routing, expert_norm), eps_of(expert_norm)
+        options = Options(
+            activation, routing.weight_input, activation_precision, batch_invariant, request, eps
+        )
+        super().__init__(parts, options, experts, torch.float16 if half else torch.bfloat16)
         self.router, self.shared_expert = router, shared_expert
 
     @property
@@ -103,6 +109,10 @@ class FusedMoE(ExpertState):
     @property
     def routing(self) -> Routing:
         return self._seen().routing
+
+    @property
+    def expert_norm(self) -> ExpertNorm | None:
+        return self._seen().norm
 
     @property
     def activation(self) -> Activation:
@@ -126,11 +136,15 @@ class FusedMoE(ExpertState):
         x: torch.Tensor,
         router_logits: torch.Tensor | None = None,
         *,
+        token_ids: torch.Tensor | None = None,
         expert_map: torch.Tensor | None = None,
         out: torch.Tensor | None = None,
         workspace: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """`x` is `[..., H]` and `router_logits` `[..., E]`. The result is like `x`."""
+        """`x` is `[..., H]` and `router_logits` `[..., E]`. The result is like `x`.
+
+        `token_ids [...]` are for a routing with a table; any other ignores them.
+        """
         if not isinstance(x, torch.Tensor):
             check_type("x", x, torch.Tensor)
         if router_logits is None:
@@ -146,14 +160,14 @@ class FusedMoE(ExpertState):
                 warnings.warn(WORKSPACE_IN_USE, stacklevel=1)
                 workspace = None
         if observed:
-            w13, w2, routing = self._traced()
-            tokens = Scored(rows, expert_map, router_logits, routing.bias)
+            w13, w2, routing, norm = self._traced()
+            tokens = Scored.by(routing, rows, expert_map, router_logits, token_ids, norm)
             y = ops.call_layer(tokens, w13, w2, routing, self._options, target)
         else:
-            w13, w2, routing = self._current()
+            w13, w2, routing, norm = self._current()
             call = rows.dtype, routing.top_k, experts
             runner = self._runners.get(call) or self._runner(*call)
-            tokens = Scored(rows, expert_map, router_logits, routing.bias)
+            tokens = Scored.by(routing, rows, expert_map, router_logits, token_ids, norm)
             y = runner.run(tokens, (w13, w2), target, workspace)
         if shared_expert is None:
             return y
@@ -192,10 +206,11 @@ class FusedMoE(ExpertState):
         top_k = check_width("ids", ids)
         if is_autocasting():
             x = autocast(x, self._parts.w13)
-        tokens = Chosen(x, expert_map, weights, ids)
-        if ops.is_observed(x, weights, out):
-            return ops.call_layer(tokens, *self._traced(), self._options, out)
-        w13, w2, _ = self._current()
+        observed = ops.is_observed(x, weights, out)
+        w13, w2, _, norm = self._traced() if observed else self._current()
+        tokens = Chosen(x, expert_map, weights, ids, norm=norm)
+        if observed:
+            return ops.call_layer(tokens, w13, w2, None, self._options, out)
         call = x.dtype, top_k, 0
         runner = self._runners.get(call) or self._runner(*call)
         return runner.run(tokens, (w13, w2), out, workspace)
@@ -250,5 +265,5 @@ class FusedMoE(ExpertState):
         return shard(self, group, by=by, tokens=tokens)
 
     def extra_repr(self) -> str:
-        w13, w2, routing = self._parts
+        w13, w2, routing, _ = self._parts
         return f"w13={w13}, w2={w2}, top_k={routing.top_k}, {self.activation.name}, backend={self.backend}"

@@ -40,6 +40,8 @@ class ShardedMoE(LoadsWhole):
 
     def __init__(self, local: FusedMoE, experts: int, part: Part, group: Group, tokens: str) -> None:
         super().__init__()
+        if local.expert_norm is not None and part.by == "intermediate" and part.ranks > 1:
+            raise ValueError("by: a norm after each expert needs its whole output, so shard by experts")
         # The shared expert is added after the ranks' results are, so that it counts once.
         self.shared_expert, local.shared_expert = local.shared_expert, None
         self.local, self.group, self.tokens = local, group, tokens
@@ -72,12 +74,21 @@ class ShardedMoE(LoadsWhole):
         local = checkpoint.layer(layer, part, device or torch.get_default_device(), dtype, **options)
         return cls(local, checkpoint.model.experts, part, group, tokens)
 
-    def forward(self, x: torch.Tensor, router_logits: torch.Tensor | None = None) -> torch.Tensor:
+    def forward(
+        self,
+        x: torch.Tensor,
+        router_logits: torch.Tensor | None = None,
+        *,
+        token_ids: torch.Tensor | None = None,
+    ) -> torch.Tensor:
         if self.tokens == "replicated":
-            y = self._all_reduce(self.local(x, router_logits, expert_map=self.expert_map))
+            y = self._all_reduce(
+                self.local(x, router_logits, token_ids=token_ids, expert_map=self.expert_map)
+            )
         else:
             check_type("x", x, torch.Tensor)
-            y = self._all_to_all(x, self.local._logits(x) if router_logits is None else router_logits)
+            logits = self.local._logits(x) if router_logits is None else router_logits
+            y = self._all_to_all(x, logits, token_ids)
         return y if self.shared_expert is None else y.add_(self.local._beside(self.shared_expert, x))
 
     def _all_reduce(self, y: torch.Tensor) -> torch.Tensor:
@@ -90,7 +101,9 @@ class ShardedMoE(LoadsWhole):
         distributed.all_to_all_single(arrived, rows.detach().contiguous(), received, sent, group=self.group)
         return arrived
 
-    def _all_to_all(self, x: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+    def _all_to_all(
+        self, x: torch.Tensor, logits: torch.Tensor, token_ids: torch.Tensor | None
+    ) -> torch.Tensor:
         """A token goes once to each rank that has any of its experts, and returns as their sum."""
         ranks, hidden = self._part.ranks, self.local.w2.shape[1]
         check_tensor("x", x, FLOATS, (*x.shape[:-1], hidden), self.local.w2.device)
@@ -100,10 +113,11 @@ class ShardedMoE(LoadsWhole):
                 "moe_kernels is for inference only: call this layer under torch.no_grad()"
             )
         rows = x.reshape(-1, hidden)
-        weights, ids = self.local.routing(logits.detach().reshape(-1, self._experts))
+        chosen = self.local.routing(logits.detach(), token_ids=token_ids)
+        weights, ids = (pairs.reshape(-1, pairs.shape[-1]) for pairs in chosen)
         visits = torch.full((ranks, len(rows)), self._owners is None, device=x.device)
         if self._owners is not None:
-            visits.scatter_(0, self._owners[ids.long()].T, True)
+            visits.scatter_(0, self._owners[ids.long()].T, True)  # an id of -1 makes a needless visit
         counts, travellers = visits.sum(1), visits.nonzero()[:, 1]
         sent, received = counts.tolist(), self._exchange(counts, [1] * ranks, [1] * ranks).tolist()
 
@@ -127,13 +141,16 @@ def shard(
 ) -> ShardedMoE:
     """A copy of this rank's `"experts"`, or of its share of every expert's `"intermediate"` width."""
     part, (experts, _, width) = _part(group, by, tokens), layer.w2.shape
+    norm = layer.expert_norm
     if by == "experts":
         mine = part.experts(experts)
+        norm = norm and norm._of(mine)
         w13, w2 = (w.map(lambda stack: stack[mine.start : mine.stop].clone()) for w in (layer.w13, layer.w2))
     else:
         channels = part.channels(width, layer.w2.format)
         w13 = cut_w13(as_checkpoint(layer.w13), channels, gated=layer.activation.gated)
         w2 = cut_w2(as_checkpoint(layer.w2), channels)
     kept = ("activation", "router", "shared_expert", "activation_precision", "batch_invariant")
-    local = FusedMoE(w13, w2, layer.routing, backend=layer._requested, **{n: getattr(layer, n) for n in kept})
+    options = {name: getattr(layer, name) for name in kept}
+    local = FusedMoE(w13, w2, layer.routing, expert_norm=norm, backend=layer._requested, **options)
     return ShardedMoE(local, experts, part, group, tokens)

@@ -172,8 +172,8 @@ def activate(activation, rows, interleaved=False):
     return result if up is None else result * (up + (activation.name == "swiglu_oai"))
 
 
-def route(routing, logits):
-    """(weights, ids) for finite logits."""
+def route(routing, logits, token_ids=None):
+    """(weights, ids) for finite logits, and for tokens and entries of a table that are in range."""
     z = logits.double()
     scores = {
         "softmax": lambda: z.softmax(1),
@@ -186,8 +186,19 @@ def route(routing, logits):
     place = worth.argsort(dim=1, descending=True, stable=True).argsort(1)
     keys = groups.masked_fill((place >= routing.top_groups)[..., None], -math.inf).flatten(1)
     ids = keys.argsort(dim=1, descending=True, stable=True)[:, : routing.top_k]
+    ids = ids if routing.table is None else routing.table[token_ids].long()
     weights = scores.gather(1, ids)
-    return routing.scale * weights / (weights.sum(1, keepdim=True) if routing.renormalize else 1), ids
+    weights = routing.scale * weights / (weights.sum(1, keepdim=True) if routing.renormalize else 1)
+    return weights if routing.expert_scale is None else weights * routing.expert_scale.double()[ids], ids
+
+
+def normalize(norm, expert, rows):
+    before, after = (
+        1 if weight is None else weight.double().view(-1, rows.shape[1])[expert if weight.dim() == 2 else 0]
+        for weight in (norm.input_weight, norm.weight)
+    )
+    rows = rows * before
+    return after * rows / ((rows**2).sum(1, keepdim=True) / rows.shape[1] + norm.eps).sqrt()
 
 
 def rounded(rows, precision):
@@ -199,7 +210,7 @@ def rounded(rows, precision):
     return codes.double() * scale
 
 
-def experts(x, w13, w2, weights, ids, activation=SILU, weight_input=False, precision=None):
+def experts(x, w13, w2, weights, ids, activation=SILU, weight_input=False, precision=None, norm=None):
     """Ids that name no expert add nothing. With a `precision`, the input of each GEMM is rounded to it."""
     out = torch.zeros(x.shape, dtype=torch.float64, device=x.device)
     for expert in ids.unique().tolist():
@@ -209,7 +220,8 @@ def experts(x, w13, w2, weights, ids, activation=SILU, weight_input=False, preci
             before, after = (weight, 1) if weight_input else (1, weight)
             rows = rounded(x[token].double() * before, precision)
             hidden = activate(activation, project(w13, expert, rows), w13.interleaved)
-            out.index_add_(0, token, project(w2, expert, rounded(hidden, precision)) * after)
+            rows = project(w2, expert, rounded(hidden, precision))
+            out.index_add_(0, token, (normalize(norm, expert, rows) if norm else rows) * after)
     return out
 
 

@@ -88,17 +88,19 @@ class Case:
             assert results[margin].isnan().all() and (scratch[margin] == 255).all()
         return out
 
-    def expected(self, x, *routed):
-        routing = self.layer.routing
-        weights, ids = oracle.route(routing, *routed) if len(routed) == 1 else routed
-        return oracle.experts(x, self.w13, self.w2, weights, ids, self.activation, routing.weight_input)
+    def expected(self, x, *routed, **token_ids):
+        routing, norm = self.layer.routing, self.layer.expert_norm
+        weights, ids = oracle.route(routing, *routed, **token_ids) if len(routed) == 1 else routed
+        return oracle.experts(
+            x, self.w13, self.w2, weights, ids, self.activation, routing.weight_input, norm=norm
+        )
 
-    def check(self, x, *routed):
+    def check(self, x, *routed, **token_ids):
         """The rounding error of one narrow 8-bit token varies too much, so several calls are pooled."""
         calls = -(-_FP8_SAMPLE // len(x)) if self.w13.format == "fp8" or self.allowed > 0.01 else 1
         samples = [x, *(x.roll(shift, 1) for shift in range(1, calls))]
-        results = [self.run(sample, *routed) for sample in samples]
-        expected = [self.expected(sample, *routed) for sample in samples]
+        results = [self.run(sample, *routed, **token_ids) for sample in samples]
+        expected = [self.expected(sample, *routed, **token_ids) for sample in samples]
         oracle.assert_close(torch.cat(results), torch.cat(expected), self.allowed)
         return results[0]
 

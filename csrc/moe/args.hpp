@@ -10,11 +10,15 @@ constexpr int kMaxGroups = 32;  // of experts: a lane ranks each
 struct RoutingArgs {
   const void* logits;  // [tokens, kLogits], or null if ids and weights are given
   const float* score_bias;
-  const void *ids, *weights;  // [tokens, kTopK]
-  Dtype dtype;                // of logits or weights
+  const void* ids;      // [tokens, kTopK] of experts; beside logits and a table, [tokens] of tokens
+  const void* weights;  // [tokens, kTopK]
+  Dtype dtype;          // of logits or weights
   int64_t id_bytes;
   const int* expert_map;  // from global to local ids, or null
   int64_t map_size;
+  const float* expert_scale;  // [kLogits]
+  const int* table;           // [vocabulary, kTopK]
+  int64_t vocabulary;
 };
 
 }  // namespace moe

@@ -28,8 +28,7 @@ struct Router : Spec {
       id = chosen.expert, weight[0] = chosen.weight;
     } else if (lane_id() < Spec::kTopK) {
       const int pair = token * Spec::kTopK + lane_id();
-      id = args.id_bytes == 8 ? __ldcg(static_cast<const int64_t*>(args.ids) + pair)
-                              : __ldcg(static_cast<const int*>(args.ids) + pair);
+      id = load_id(args, pair);
       load_floats(weight, args.weights, args.dtype, pair, pair);
     }
     if (args.expert_map) id = 0 <= id && id < args.map_size ? __ldcg(args.expert_map + id) : -1;
@@ -50,6 +49,11 @@ struct Router : Spec {
   MOE_DEVICE static bool exists(int j) {
     return 32 * kRun == Spec::kLogits ||
            (lane_id() / kGroupLanes < Spec::kGroups && lane_id() % kGroupLanes * kRun + j < kGroupSize);
+  }
+
+  MOE_DEVICE static int64_t load_id(const RoutingArgs& args, int index) {
+    return args.id_bytes == 8 ? __ldcg(static_cast<const int64_t*>(args.ids) + index)
+                              : __ldcg(static_cast<const int*>(args.ids) + index);
   }
 
   // Through L1, since a warp's loads share their lines.
@@ -77,6 +81,9 @@ struct Router : Spec {
   MOE_DEVICE static float value_of(uint32_t key) {
     return __uint_as_float(key ^ (static_cast<int>(~key) >> 31 | 0x80000000));
   }
+
+  // Padding rows get finite weights.
+  MOE_DEVICE static float finite(float logit) { return fminf(fmaxf(logit, -FLT_MAX), FLT_MAX); }
 
   MOE_DEVICE static float sqrt_softplus(float x) {
     x = fmaxf(x, 0.0f) + log1pf(expf(-fabsf(x)));
@@ -154,6 +161,26 @@ struct Router : Spec {
     return {my_key, lane, __clz(__ballot_sync(kAllLanes, !repeats || lane_id() == 0) << 31 - lane_id())};
   }
 
+  // Lane i gets the i-th expert in the token's row of the table, or -1, and its logit.
+  MOE_DEVICE static Slot look_up(const RoutingArgs& args, int token) {
+    const int64_t row = load_id(args, token);
+    const bool known = lane_id() < Spec::kTopK && 0 <= row && row < args.vocabulary;
+    const int id = known ? __ldcg(args.table + row * Spec::kTopK + lane_id()) : -1;
+    if (id < 0 || id >= Spec::kLogits) return {-1, 0.0f};
+    float logit[1];
+    load_floats(logit, args.logits, args.dtype, token * Spec::kLogits + id, token * Spec::kLogits + id);
+    return {id, finite(logit[0])};
+  }
+
+  // From each lane's expert and its score.
+  MOE_DEVICE static Slot weigh(const RoutingArgs& args, int id, float weight) {
+    if constexpr (Spec::kRenormalize)
+      weight = __fdividef(weight, fmaxf(warp_sum<Spec::kTopK>(weight), FLT_MIN));
+    weight *= Spec::kScale;
+    if constexpr (Spec::kExpertScale) weight *= id < 0 ? 0.0f : __ldcg(args.expert_scale + id);
+    return {id, weight};
+  }
+
   MOE_DEVICE static Slot choose(const RoutingArgs& args, int token) {
     float values[kRun], bias[kRun];
     const int first = first_id(lane_id()), last = Spec::kLogits - 1, row = token * Spec::kLogits;
@@ -162,14 +189,14 @@ struct Router : Spec {
     uint32_t keys[kRun], largest = 0;
 #pragma unroll
     for (int j = 0; j < kRun; ++j) {
-      values[j] = fminf(fmaxf(values[j], -FLT_MAX), FLT_MAX);  // padding rows get finite weights
+      values[j] = finite(values[j]);
       largest = max(largest, keys[j] = exists(j) ? key_of(values[j]) : 0);
     }
 
     constexpr bool kSoftmax = Spec::kScoring == Scoring::softmax;
     float top = 0.0f, total = 1.0f;  // of the softmax, whose denominator cancels in renormalised weights
     if constexpr (kSoftmax) top = value_of(__reduce_max_sync(kAllLanes, largest));
-    if constexpr (kSoftmax && (Spec::kBias || !Spec::kRenormalize)) {
+    if constexpr (kSoftmax && (Spec::kBias || Spec::kTable || !Spec::kRenormalize)) {
       total = 0.0f;
 #pragma unroll
       for (int j = 0; j < kRun; ++j) total += exists(j) ? expf(values[j] - top) : 0.0f;
@@ -182,6 +209,10 @@ struct Router : Spec {
         default: return sqrt_softplus(logit);
       }
     };
+    if constexpr (Spec::kTable) {
+      const auto [id, logit] = look_up(args, token);
+      return weigh(args, id, id < 0 ? 0.0f : score(logit));
+    }
     // Without a bias the logits decide: they keep apart what the scores would round together.
     if constexpr (Spec::kBias) {
 #pragma unroll
@@ -201,9 +232,7 @@ struct Router : Spec {
         id = first_id(lane) + j, weight = theirs;
     }
     if (lane_id() >= Spec::kTopK) id = -1, weight = 0.0f;
-    if constexpr (Spec::kRenormalize)
-      weight = __fdividef(weight, fmaxf(warp_sum<Spec::kTopK>(weight), FLT_MIN));
-    return {id, weight * Spec::kScale};
+    return weigh(args, id, weight);
   }
 };
 

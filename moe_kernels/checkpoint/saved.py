@@ -1,7 +1,8 @@
 """A layer in a safetensors file of its own.
 
 The tensors are its `state_dict()`. The metadata key `moe_kernels` holds JSON: the `version` of this
-format, and under `layer` all that the tensors do not say.
+format, and under `layer` all that the tensors do not say. Version 1 is version 2 without
+`expert_norm`, the caps of an activation, and the routing's tensors other than its bias.
 """
 
 import dataclasses
@@ -23,14 +24,15 @@ from ..formats.base import TENSOR_NAMES
 from ..layer import FusedMoE, LinearRouter
 from ..runtime.dispatch import resolve
 from ..spec.activation import Activation
-from ..spec.routing import Routing
+from ..spec.norm import NORM_TENSORS, ExpertNorm
+from ..spec.routing import ROUTING_TENSORS, Routing
 from ..spec.weights import ExpertWeights
 from .files import CheckpointError, PathLike, parse_json
 from .gates import AlwaysOn, Router
 from .tensors import Entry, TensorFile
 from .unread import deferred
 
-VERSION = 1
+VERSION = 2
 _KEY = "moe_kernels"
 _KINDS = {
     FusedMoE: "layer",
@@ -52,13 +54,14 @@ def _describe_module(module: nn.Module | None) -> dict[str, Any] | None:
 
 
 def _describe_layer(layer: FusedMoE) -> dict[str, Any]:
-    routing = {field.name: getattr(layer.routing, field.name) for field in dataclasses.fields(Routing)}
-    del routing["bias"]
+    names = (field.name for field in dataclasses.fields(Routing))
+    routing = {name: getattr(layer.routing, name) for name in names if name not in ROUTING_TENSORS.values()}
     return {
         "w13": {"format": layer.w13.format, "block": layer.w13.block, "interleaved": layer.w13.interleaved},
         "w2": {"format": layer.w2.format, "block": layer.w2.block, "interleaved": False},
         "routing": routing | {"scale": float(routing["scale"])},
         "activation": dataclasses.asdict(layer.activation),
+        "expert_norm": layer.expert_norm and {"eps": layer.expert_norm.eps},
         "activation_precision": layer.activation_precision,
         "batch_invariant": layer.batch_invariant,
         "router": _describe_module(layer.router),
@@ -108,6 +111,10 @@ class _Reader:
 
     def tensors(self, prefix: str) -> dict[str, torch.Tensor]:
         return {name: entry.read().to(self.device) for name, entry in self.entries(prefix).items()}
+
+    def optional(self, name: str) -> Any:
+        self.used.add(name)
+        return self.file[name].read().to(self.device) if name in self.file.names() else None
 
     def weights(self, prefix: str, format: str, block: list[int] | None, interleaved: bool) -> ExpertWeights:
         entries = self.entries(prefix)
@@ -163,13 +170,17 @@ class _Reader:
         router: nn.Module | None = None,
         shared: nn.Module | None = None,
     ) -> FusedMoE:
-        self.used.add(bias := f"{prefix}score_bias")
-        scores = self.file[bias].read().to(self.device) if bias in self.file.names() else None
+        routing = {field: self.optional(prefix + name) for name, field in ROUTING_TENSORS.items()}
+        if norm := facts.get("expert_norm"):
+            norm = ExpertNorm(
+                **norm, **{name: self.optional(f"{prefix}norm_{name}") for name in NORM_TENSORS}
+            )
         return FusedMoE(
             self.weights(f"{prefix}w13_", **facts["w13"]),
             self.weights(f"{prefix}w2_", **facts["w2"]),
-            Routing(**facts["routing"], bias=scores),
+            Routing(**facts["routing"], **routing),
             activation=Activation(**facts["activation"]),
+            expert_norm=norm,
             router=self.module(f"{prefix}router", facts["router"], router),
             shared_expert=self.module(f"{prefix}shared_expert", facts["shared_expert"], shared),
             backend=self.backend,
@@ -195,10 +206,8 @@ def load(
     if not isinstance(file.metadata, dict) or not isinstance(file.metadata.get(_KEY), str):
         raise CheckpointError(f"{path}: not written by FusedMoE.save; from_pretrained reads a model's folder")
     facts = parse_json(path, file.metadata[_KEY])
-    if (version := facts.get("version")) != VERSION:
-        raise CheckpointError(
-            f"{path}: format version {version}, but this moe_kernels reads version {VERSION}"
-        )
+    if (version := facts.get("version")) not in (1, VERSION):
+        raise CheckpointError(f"{path}: format version {version}, but this moe_kernels reads 1 to {VERSION}")
     reader = _Reader(file, device or torch.get_default_device(), resolve(backend))
     try:
         layer = reader.layer("", facts["layer"], router, shared_expert)

@@ -5,6 +5,7 @@ router logits in and hidden states out. The exit status is 1 if the error is bey
 """
 
 import argparse
+import dataclasses
 import statistics
 import sys
 from collections.abc import Callable, Sequence
@@ -48,15 +49,18 @@ def _seeded_layer(args: argparse.Namespace) -> FusedMoE:
 
 
 def _model_layer(args: argparse.Namespace) -> FusedMoE:
-    """Without its shared expert, which neither PyTorch's chain nor the floor has."""
+    """Without its shared expert, which neither PyTorch's chain nor the floor has.
+
+    Random tokens have no ids, so the logits choose in place of any table.
+    """
     if Path(args.model).is_file() and args.layer is None:
         layer = checkpoint.load(args.model, device=args.device, backend="torch")
     else:
         layer = checkpoint.from_pretrained(args.model, layer=args.layer, device=args.device, backend="torch")
     w13, w2 = _in_format(layer.w13, args.format), _in_format(layer.w2, args.format)
-    kept = {name: getattr(layer, name) for name in ("activation", "router")}
+    kept = {name: getattr(layer, name) for name in ("activation", "expert_norm", "router")}
     kept["activation_precision"] = args.activation_precision or layer.activation_precision
-    return FusedMoE(w13, w2, layer.routing, backend=args.backend, **kept)
+    return FusedMoE(w13, w2, dataclasses.replace(layer.routing, table=None), backend=args.backend, **kept)
 
 
 def _in_format(weights: ExpertWeights, format: str | None) -> ExpertWeights:

@@ -93,4 +93,6 @@ def routing(problem: LayerProblem) -> str:
         kTopGroups=routing.top_groups if grouped else 1,
         kScale=float(routing.scale),
         kBias=routing.has_bias,
+        kExpertScale=routing.has_expert_scale,
+        kTable=routing.has_table,
     )

@@ -8,6 +8,7 @@ from torch.nn.functional import grouped_mm, linear
 
 from ..layer import FusedMoE
 from ..reference.activation import activate
+from ..reference.norm import normalize
 from ..reference.routing import SCORES
 from ..spec.routing import Routing
 from ..spec.switches import switch
@@ -41,13 +42,15 @@ def float32_moe(layer: FusedMoE, x: torch.Tensor, logits: torch.Tensor) -> torch
         before, after = (weight, 1) if layer.routing.weight_input else (1, weight)
         rows = project(layer.w13, expert, x[token].float() * before)
         rows = project(layer.w2, expert, activate(layer.activation, rows, layer.w13.interleaved))
+        rows = rows if layer.expert_norm is None else normalize(layer.expert_norm, rows, expert)
         out.index_add_(0, token, rows * after)
     return out
 
 
 def _route(routing: Routing, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """With `topk`, as models do where they can: it is faster than the stable sort that settles ties."""
-    if routing.bias is not None or routing.top_groups < routing.groups:
+    has_tensors = any(tensor is not None for tensor in (routing.bias, routing.expert_scale, routing.table))
+    if has_tensors or routing.top_groups < routing.groups:
         return routing(logits)
     weights, ids = SCORES[routing.scoring](logits.float()).topk(routing.top_k)
     weights = weights / weights.sum(1, keepdim=True) if routing.renormalize else weights
@@ -71,6 +74,7 @@ def _bf16_projection(weights: ExpertWeights) -> Callable[..., torch.Tensor]:
 def pytorch_moe(layer: FusedMoE) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
     """Sort, `grouped_mm`, activation, `grouped_mm` and unsort, on the weights in bf16."""
     up, down, routing = _bf16_projection(layer.w13), _bf16_projection(layer.w2), layer.routing
+    norm = layer.expert_norm
     bounds = torch.arange(1, layer.w2.shape[0] + 1, device=layer.w2.device)
 
     def forward(x: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
@@ -80,6 +84,7 @@ def pytorch_moe(layer: FusedMoE) -> Callable[[torch.Tensor, torch.Tensor], torch
         rows, weights = x.bfloat16()[order // routing.top_k], weights.bfloat16().view(-1, 1)[order]
         rows = up(rows * weights if routing.weight_input else rows, ends, ids)
         rows = down(activate(layer.activation, rows, layer.w13.interleaved), ends, ids)
+        rows = rows if norm is None else normalize(norm, rows.float(), ids).bfloat16()
         rows = rows if routing.weight_input else rows.mul_(weights)
         return torch.empty_like(rows).index_copy_(0, order, rows).view(len(x), routing.top_k, -1).sum(1)
 

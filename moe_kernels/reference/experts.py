@@ -31,7 +31,8 @@ class Layer:
     def __init__(self, problem: LayerProblem) -> None:
         self.problem, self._exact = problem, Float32Sum(problem)
         is_exact = problem.device.type != "cpu" or problem.batch_invariant or problem.dtype == torch.float32
-        self._usual = self._exact if is_exact or self._exact.decodes else HalfSum(problem, self._exact)
+        is_exact |= self._exact.decodes or problem.norm_eps is not None
+        self._usual = self._exact if is_exact else HalfSum(problem, self._exact)
         self._most_logits = 2 * room(problem.device) // _ROUTING_BYTES
 
     def describe(self, tokens: int) -> str:
@@ -40,10 +41,11 @@ class Layer:
     def __call__(self, tokens: Scored | Chosen, stacks: Stacks, out: torch.Tensor, workspace: object) -> None:
         """A float32 `out` asks for the exact answer."""
         run = self._exact.run if out.dtype == torch.float32 else self._usual.run
+        experts = stacks[0], stacks[1], tokens.norm
         if not (torch.is_grad_enabled() or is_autocasting()):
-            return run(tokens.x, *self._choices(tokens), stacks, out)
+            return run(tokens.x, *self._choices(tokens), experts, out)
         with _without_autocast(out), torch.no_grad():  # weights may be parameters
-            return run(tokens.x, *self._choices(tokens), stacks, out)
+            return run(tokens.x, *self._choices(tokens), experts, out)
 
     def _choices(self, tokens: Scored | Chosen) -> tuple[torch.Tensor, torch.Tensor]:
         """Float32 weights, and local ids or -1, both `[T, top_k]`."""

@@ -11,10 +11,12 @@ import torch
 from torch.nn.functional import pad
 
 from ..common.memory import ceil_div
-from ..spec.family import Stacks
+from ..spec.norm import ExpertNorm
 from ..spec.problems import LayerProblem
+from ..spec.weights import ExpertWeights
 from .activation import activate
 from .batches import Runs, batches, cut, indices, is_captured, sort_pairs
+from .norm import normalize
 from .product import Decoded, Product, room
 
 # A matmul's order of summation depends on its height. Where a row's bits must not depend on its
@@ -22,6 +24,8 @@ from .product import Decoded, Product, room
 _FIXED_HEIGHT = 32
 _MAX_CPU_HEIGHT = 512  # a higher one is no quicker for each row
 _ACTIVATION_TEMPORARIES = 6
+
+Experts = tuple[ExpertWeights, ExpertWeights, ExpertNorm | None]  # only float32 sums take a norm
 
 
 class _Sum:
@@ -39,7 +43,7 @@ class _Sum:
         return min(self._tallest, 2 * (self._room + pairs * self._problem.w2.k) // self._row_bytes or 1)
 
     def _experts(
-        self, rows: torch.Tensor, weights: torch.Tensor | None, runs: Runs, stacks: Stacks, decoded: Decoded
+        self, rows: torch.Tensor, weights: torch.Tensor | None, runs: Runs, stacks: Experts, decoded: Decoded
     ) -> torch.Tensor:
         """The results of `rows`, which it may overwrite, under any `weights`."""
         problem, most = self._problem, self._activated_rows
@@ -53,6 +57,9 @@ class _Sum:
                 [activate(problem.activation, h, problem.w13.interleaved) for h in rows.split(most)]
             )
         rows = self._down(rows, runs, stacks[1], decoded)
+        if (norm := stacks[2]) is not None:
+            for expert, run in zip(runs, rows.split_with_sizes([*runs.values()]), strict=True):
+                normalize(norm, run, expert)
         return rows if weights is None else rows.mul_(weights)
 
 
@@ -62,7 +69,7 @@ class Float32Sum(_Sum):
         self.decodes = problem.w13.traits.is_quantized or problem.w2.traits.is_quantized
 
     def run(
-        self, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor, stacks: Stacks, out: torch.Tensor
+        self, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor, stacks: Experts, out: torch.Tensor
     ) -> None:
         """In up to two parts, since float32 rows are twice as large as the workspace allows for."""
         problem, (count, hidden) = self._problem, out.shape
@@ -71,7 +78,7 @@ class Float32Sum(_Sum):
         for part in (slice(first, first + most) for first in range(0, count, most)):
             out[part] = self.of(x[part], weights[part], ids[part], stacks)
 
-    def of(self, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor, stacks: Stacks) -> torch.Tensor:
+    def of(self, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor, stacks: Experts) -> torch.Tensor:
         """In slot order."""
         (experts, hidden, _), (count, top_k) = self._problem.w2.shape, ids.shape
         padded = self._problem.batch_invariant or count <= _FIXED_HEIGHT
@@ -107,7 +114,7 @@ class HalfSum(_Sum):
         self._summed_tokens = max(1, self._room // (6 * hidden))
 
     def run(
-        self, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor, stacks: Stacks, out: torch.Tensor
+        self, x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor, stacks: Experts, out: torch.Tensor
     ) -> None:
         (count, top_k), step = ids.shape, self._summed_tokens
         sources, places, runs = sort_pairs(ids)
@@ -144,7 +151,7 @@ class HalfSum(_Sum):
         weights: torch.Tensor | None,
         runs: Runs,
         skipped: int,
-        stacks: Stacks,
+        stacks: Experts,
     ) -> torch.Tensor:
         """The results of the tokens `sources`, but zeros for the first `skipped`."""
         y = x.new_empty(len(sources), x.shape[1])

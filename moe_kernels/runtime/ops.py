@@ -15,9 +15,10 @@ from ..common.checks import FLOATS, check_tensor
 from ..common.torch_internals import dispatch_modes, in_forward_ad, is_jit_tracing
 from ..formats.base import TENSOR_NAMES
 from ..spec.activation import Activation
+from ..spec.norm import NORM_TENSORS, ExpertNorm
 from ..spec.problems import Options
-from ..spec.routing import Routing
-from ..spec.tokens import Chosen, Grouped, Scored
+from ..spec.routing import ROUTING_TENSORS, Routing
+from ..spec.tokens import Chosen, Grouped, Scored, check_token_ids
 from ..spec.weights import ExpertWeights
 from .runner import layer_runner, matmul_runner, matmul_shape
 
@@ -29,6 +30,7 @@ _OPTIONS = {
     "activation_precision": "precision",
     "batch_invariant": "batch_invariant",
     "backend": "backend",
+    "norm_eps": "norm_eps",
 }
 PLAIN = frozenset((torch.Tensor, torch.nn.Parameter))
 _INFERENCE_ONLY = "moe_kernels is for inference only: its operations have no derivative"
@@ -92,7 +94,10 @@ _LAYER_SCHEMA = (
     f"Tensor? expert_map, {_weights_schema('w13')}, {_weights_schema('w2')}, {ACTIVATION_SCHEMA}, "
     "bool weight_input, str? activation_precision, bool batch_invariant, str backend"
 )
-_LAYER_END = f"Tensor? w13_zero_point=None, Tensor? w2_zero_point=None, {CAPS_SCHEMA}"
+_LAYER_END = (
+    f"Tensor? w13_zero_point=None, Tensor? w2_zero_point=None, {CAPS_SCHEMA}, "
+    "float? norm_eps=None, Tensor? norm_weight=None, Tensor? norm_input_weight=None"
+)
 
 
 def _write_layer(w13: ExpertWeights, w2: ExpertWeights, options: Options) -> Arguments:
@@ -104,6 +109,12 @@ def _write_layer(w13: ExpertWeights, w2: ExpertWeights, options: Options) -> Arg
 def _read_layer(given: Arguments) -> tuple[ExpertWeights, ExpertWeights, Options]:
     options = Options(read_activation(given), **{field: given[name] for name, field in _OPTIONS.items()})
     return _read_weights("w13", given), _read_weights("w2", given), options
+
+
+def _read_norm(given: Arguments) -> ExpertNorm | None:
+    if given["norm_eps"] is None:
+        return None
+    return ExpertNorm(given["norm_eps"], **{name: given[f"norm_{name}"] for name in NORM_TENSORS})
 
 
 @torch.library.custom_op("moe_kernels::refuse_backward", mutates_args=())
@@ -149,15 +160,19 @@ def by_name(name: str, schema: str, real: Callable[..., torch.Tensor], fake: Cal
 
 def _run_moe(given: Arguments) -> torch.Tensor:
     (w13, w2, options), x, logits = _read_layer(given), given["x"], given["router_logits"]
-    routing = Routing(bias=given["score_bias"], **{name: given[name] for name in _ROUTING_FIELDS})
+    tensors = {field: given[name] for name, field in ROUTING_TENSORS.items()}
+    routing = Routing(**tensors, **{name: given[name] for name in _ROUTING_FIELDS})
     runner = layer_runner(x.dtype, w13, w2, routing.top_k, routing, logits.shape[-1], options)
-    return runner.run(Scored(x, given["expert_map"], logits, routing.bias), (w13, w2))
+    tokens = Scored.by(routing, x, given["expert_map"], logits, given["token_ids"], _read_norm(given))
+    return runner.run(tokens, (w13, w2))
 
 
 def _run_experts(given: Arguments) -> torch.Tensor:
     (w13, w2, options), x, ids = _read_layer(given), given["x"], given["ids"]
     runner = layer_runner(x.dtype, w13, w2, ids.shape[-1], None, 0, options)
-    return runner.run(Chosen(x, given["expert_map"], given["weights"], ids), (w13, w2))
+    return runner.run(
+        Chosen(x, given["expert_map"], given["weights"], ids, norm=_read_norm(given)), (w13, w2)
+    )
 
 
 def _fake_layer(given: Arguments) -> torch.Tensor:
@@ -188,7 +203,8 @@ def _fake_matmul(given: Arguments) -> torch.Tensor:
 by_name(
     "fused_moe",
     f"Tensor x, Tensor router_logits, {_LAYER_SCHEMA}, Tensor? score_bias, int top_k, str scoring, "
-    f"bool renormalize, int groups, int top_groups, float scale, {_LAYER_END}",
+    f"bool renormalize, int groups, int top_groups, float scale, {_LAYER_END}, "
+    "Tensor? expert_scale=None, Tensor? routing_table=None, Tensor? token_ids=None",
     _run_moe,
     _fake_layer,
 )
@@ -220,12 +236,17 @@ def call_layer(
     """`routing` matters for logits alone."""
     check_tensor("x", tokens.x, FLOATS)
     layer = _write_layer(w13, w2, options) | {"expert_map": tokens.expert_map}
+    if tokens.norm is not None:
+        layer |= {f"norm_{name}": getattr(tokens.norm, name) for name in NORM_TENSORS}
     if isinstance(tokens, Chosen):
         return deliver(
             torch.ops.moe_kernels.fused_experts(tokens.x, tokens.weights, tokens.ids, **layer), out
         )
     layer |= {name: getattr(routing, name) for name in _ROUTING_FIELDS}
-    layer |= {"scale": float(routing.scale), "score_bias": tokens.score_bias}
+    layer |= {name: getattr(routing, field) for name, field in ROUTING_TENSORS.items()}
+    layer |= {"scale": float(routing.scale), "token_ids": tokens.token_ids}
+    if tokens.table is not None:
+        check_token_ids(tokens.token_ids, tokens.x.shape[:-1], tokens.x.device)
     return deliver(torch.ops.moe_kernels.fused_moe(tokens.x, tokens.logits, **layer), out)
 
 

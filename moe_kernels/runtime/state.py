@@ -1,59 +1,28 @@
 """A layer's weights over a module's life: prepared, moved, cast, copied, pickled, saved and reloaded.
 
-The buffers `w13_data`, `w13_scale`, ..., `w2_data`, ... and `score_bias` own the tensors, in the
-layout of the back end. Whatever leaves the module is in the checkpoint layout.
+The buffers `w13_data`, `w2_scale`, `score_bias` and the others of `parts.PLACES` own the tensors, in
+the layout of the back end. Whatever leaves the module is in the checkpoint layout.
 """
 
-import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from ..common.checks import FLOATS, check_tensor, check_type
+from ..common.checks import FLOATS, INTEGERS, check_tensor, check_type
 from ..common.errors import Declined
 from ..common.memory import has_values
-from ..formats.base import CHECKPOINT, TENSOR_NAMES
+from ..formats.base import CHECKPOINT
 from ..formats.fragments import FP8_LAYOUT
 from ..spec.problems import Options, layer_problem
-from ..spec.routing import Routing
 from ..spec.stored import may_overlap
-from ..spec.weights import ExpertWeights, as_checkpoint
+from ..spec.weights import ExpertWeights
 from . import dispatch
 from .loading import LoadsWhole
+from .parts import PLACES, Parts
 from .runner import Runner, layer_runner
 
-_NAMES = (*(f"{side}_{name}" for side in ("w13", "w2") for name in TENSOR_NAMES), "score_bias")
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by element size
-
-
-class Parts(NamedTuple):
-    w13: ExpertWeights
-    w2: ExpertWeights
-    routing: Routing
-
-    def tensors(self) -> dict[str, torch.Tensor]:
-        named = {f"w13_{name}": tensor for name, tensor in self.w13.tensors().items()}
-        named |= {f"w2_{name}": tensor for name, tensor in self.w2.tensors().items()}
-        return named if self.routing.bias is None else named | {"score_bias": self.routing.bias}
-
-    def holding(self, tensors: Mapping[str, Any]) -> "Parts":
-        """The same descriptions around other tensors, unchecked."""
-        w13, w2 = (
-            dataclasses.replace(weights, **{name: tensors[f"{side}_{name}"] for name in weights.tensors()})
-            for side, weights in (("w13", self.w13), ("w2", self.w2))
-        )
-        if self.routing.bias is None:
-            return Parts(w13, w2, self.routing)
-        return Parts(w13, w2, dataclasses.replace(self.routing, bias=tensors["score_bias"]))
-
-    def as_checkpoint(self) -> "Parts":
-        return Parts(as_checkpoint(self.w13), as_checkpoint(self.w2), self.routing)
-
-    def is_castable(self, name: str) -> bool:
-        """Dense weights and biases follow the module's dtype; codes and scales keep theirs."""
-        side, _, field = name.partition("_")
-        return side != "score" and (field == "bias" or getattr(self, side)._token_dtype is not None)
 
 
 def _without_cast(convert: Callable[[torch.Tensor], torch.Tensor], tensor: torch.Tensor) -> torch.Tensor:
@@ -100,10 +69,9 @@ class ExpertState(LoadsWhole):
 
         A layer may rest where its named back end cannot serve, as on the CPU: then only a call raises.
         """
-        w13, w2, routing = parts
+        w13, w2, routing, norm = parts.beside_weights()
         dtype, top_k, experts = self._usual_call(parts)
-        if routing.bias is not None:
-            routing = dataclasses.replace(routing, bias=routing.bias.to(w13.device))
+        norm = norm and norm._checked(*w2.shape[:2], w13.device)
         spec = routing.spec(experts) if experts else None
         problem = layer_problem(dtype, w13, w2, top_k, spec, self._options)
         backend, declined = "torch" if self._requested == "auto" else self._requested, {}
@@ -118,9 +86,9 @@ class ExpertState(LoadsWhole):
                     raise
         self._backend, self._declined, self._is_blank = backend, declined, False
         self._options = self._options._replace(backend=request)
-        parts = Parts(w13, w2, routing)
+        parts = Parts(w13, w2, routing, norm)
         tensors = parts.tensors()
-        for name in _NAMES:
+        for name in PLACES:
             self._buffers.pop(name, None)
         self._buffers.update(tensors)
         self._bind(parts)
@@ -153,8 +121,9 @@ class ExpertState(LoadsWhole):
         if marks != self._bound:
             if self._bound:
                 self._parts, self._runners = self._parts.holding(buffers), {}
-                if "score_bias" in others:  # the buffer itself, of which `Routing` may have made a copy
-                    object.__setattr__(self._parts.routing, "bias", buffers["score_bias"])
+                for name in others:  # the buffer itself, of which its description may have made a copy
+                    part, field = PLACES[name]
+                    object.__setattr__(getattr(self._parts, part), field, buffers[name])
             self._bound = marks
         return self._parts
 
@@ -168,7 +137,7 @@ class ExpertState(LoadsWhole):
 
     def _runner(self, dtype: torch.dtype, top_k: int, experts: int) -> Runner:
         """`experts` is 0 for ids from the caller, which the kernel that routes also serves."""
-        w13, w2, routing = self._parts
+        w13, w2, routing, _ = self._parts
         _, own_top_k, usual = self._usual_call(self._parts)
         width = experts or (usual if top_k == own_top_k else 0)
         routed = routing if width else None
@@ -200,7 +169,7 @@ class ExpertState(LoadsWhole):
 
     def __getstate__(self) -> dict[str, Any]:
         parts, state = self._current().as_checkpoint(), super().__getstate__()
-        buffers = {name: tensor for name, tensor in self._buffers.items() if name not in _NAMES}
+        buffers = {name: tensor for name, tensor in self._buffers.items() if name not in PLACES}
         return state | {"_parts": parts, "_buffers": buffers, "_bound": (), "_runners": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -253,7 +222,7 @@ class ExpertState(LoadsWhole):
         old = checkpoint.tensors()
         given = {name: state_dict[prefix + name] for name in old if prefix + name in state_dict}
         for name, tensor in given.items():
-            dtypes = FLOATS if old[name].dtype in FLOATS else (old[name].dtype,)
+            dtypes = next(kind for kind in (FLOATS, INTEGERS, (old[name].dtype,)) if old[name].dtype in kind)
             check_tensor(prefix + name, tensor, dtypes, old[name].shape)
         if not given:
             return None
@@ -261,19 +230,19 @@ class ExpertState(LoadsWhole):
         if not assign:
             new = {name: tensor.to(self._parts.w13.device) for name, tensor in new.items()}
             new |= {name: new[name].to(old[name].dtype) for name in new if name.endswith("_scale")}
-        w13, w2, routing = checkpoint.holding(new)
-        w13, w2 = _as_loaded(w13), _as_loaded(w2)
+        parts = checkpoint.holding(new)
+        parts = parts._replace(w13=_as_loaded(parts.w13), w2=_as_loaded(parts.w2))
         if assign:
-            return Parts(w13, w2, routing)
+            return parts
         for name, tensor in self._parts.tensors().items():
             if name in given and has_values(tensor) and _is_expanded(tensor):
                 raise ValueError(f"{prefix}{name}: its elements share memory, so load with assign=True")
         try:
-            return Parts(self._like(w13, self._parts.w13), self._like(w2, self._parts.w2), routing)
+            w13, w2 = self._like(parts.w13, self._parts.w13), self._like(parts.w2, self._parts.w2)
+            return parts._replace(w13=w13, w2=w2)
         except Declined:
             if not self._is_blank or self._runners:  # else no graph can know the layout yet
                 raise
-        parts = Parts(w13, w2, routing)
         return parts.holding({name: tensor.clone() for name, tensor in parts.tensors().items()})
 
     def _overwrite(self, parts: Parts) -> None:

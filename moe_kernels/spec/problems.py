@@ -41,6 +41,7 @@ class LayerProblem:
     weight_input: bool
     precision: str  # the lowest that activations may be rounded to, from `PRECISIONS`
     batch_invariant: bool
+    norm_eps: float | None = None  # of the `ExpertNorm` that comes with the tokens, if there is one
 
     def input_precision(self, weights: Projection) -> str | None:
         return input_precision(self.precision, weights.format)
@@ -108,6 +109,7 @@ class Options(NamedTuple):
     precision: str | None
     batch_invariant: bool
     backend: str  # as the dispatcher takes it
+    norm_eps: float | None = None
 
 
 def layer_problem(
@@ -146,5 +148,5 @@ def layer_problem(
             raise ValueError(f"x: expected dtype {weights.data.dtype}, as {name} has, got {dtype}")
     precision = options.precision or default_precision(w13.format, w2.format)
     weight_input = switch("weight_input", options.weight_input)
-    switches = weight_input, precision, switch("batch_invariant", options.batch_invariant)
+    switches = weight_input, precision, switch("batch_invariant", options.batch_invariant), options.norm_eps
     return LayerProblem(w13.device, dtype, w13.spec(), w2.spec(), activation, top_k, routing, *switches)

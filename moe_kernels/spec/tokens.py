@@ -1,16 +1,19 @@
 """How rows reach a GEMM: a class for each layout, which checks its own tensors."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
 import torch
 
-from ..common.checks import FLOATS, INTEGERS, MAX_EXPERTS, check_tensor
+from ..common.checks import FLOATS, INTEGERS, check_tensor
 from ..common.memory import packed
 from .activation import Activation
+from .norm import ExpertNorm
 from .problems import LayerProblem, MatmulProblem
+from .routing import Routing, as_int32
 
 MAX_ROWS = 2**31 - 1024  # so that rounding up to a tile stays within 32 bits
 
@@ -38,7 +41,8 @@ class Tokens:
         raise NotImplementedError
 
     def rows(self: AnyTokens, part: slice) -> AnyTokens:
-        return dataclasses.replace(self, **{name: getattr(self, name)[part] for name in self.per_row})
+        given = ((name, getattr(self, name)) for name in self.per_row)
+        return dataclasses.replace(self, **{name: rows[part] for name, rows in given if rows is not None})
 
 
 @dataclass(slots=True)
@@ -47,6 +51,7 @@ class Routed(Tokens):
     experts), or one that maps outside the local experts, adds nothing whatever its weight."""
 
     expert_map: torch.Tensor | None  # int32, from global to local ids
+    norm: ExpertNorm | None = dataclasses.field(default=None, kw_only=True)  # if the problem has a `norm_eps`
 
     in_place = True
 
@@ -62,10 +67,13 @@ class Routed(Tokens):
             check_tensor("expert_map", expert_map, INTEGERS, (experts,), problem.device)
             if not expert_map.numel():
                 raise ValueError("expert_map: expected an entry for each expert, got none")
-            if expert_map.dtype == torch.int64:
-                expert_map = expert_map.clamp(-1, MAX_EXPERTS).int()  # so that no entry wraps into range
-            self.expert_map = expert_map.contiguous()
+            self.expert_map = as_int32(expert_map)
+        if self.norm is not None:
+            self.norm = self.norm._checked(problem.w2.experts, hidden, problem.device)
         return shape
+
+    def _of_norm(self) -> tuple[torch.Tensor | None, ...]:
+        return () if self.norm is None else (self.norm.weight, self.norm.input_weight)
 
 
 def _per_token(
@@ -81,31 +89,68 @@ def _per_token(
     return tensor.contiguous()
 
 
+def _per_expert(name: str, tensor: torch.Tensor, experts: int, device: torch.device) -> torch.Tensor:
+    if tensor.device != device or tensor.numel() != experts or tensor.dtype != torch.float32:
+        check_tensor(name, tensor, FLOATS, (experts,), device)
+        tensor = tensor.float()
+    return tensor.contiguous()
+
+
+def check_token_ids(token_ids: Any, leading: Sequence[int], device: torch.device) -> None:
+    """They have the `leading` dimensions of the tokens, or those flattened."""
+    if token_ids is None:
+        raise ValueError("token_ids: expected a tensor, since this routing has a table, got None")
+    check_tensor("token_ids", token_ids, INTEGERS, None, device)
+    check_tensor("token_ids", token_ids, INTEGERS, (math.prod(leading),) if token_ids.dim() == 1 else leading)
+
+
 @dataclass(slots=True)
 class Scored(Routed):
     """The kernels choose the experts."""
 
     logits: torch.Tensor  # [T, routing.experts], in any of `FLOATS`
     score_bias: torch.Tensor | None = None  # float32 [routing.experts]
+    expert_scale: torch.Tensor | None = None  # the same
+    table: torch.Tensor | None = None  # int32 [vocabulary, top_k]
+    token_ids: torch.Tensor | None = None  # int32 or int64 [T], beside a table
 
-    per_row = ("x", "logits")
+    per_row = ("x", "logits", "token_ids")
+
+    @staticmethod
+    def by(
+        routing: Routing,
+        x: torch.Tensor,
+        expert_map: torch.Tensor | None,
+        logits: torch.Tensor,
+        token_ids: torch.Tensor | None,
+        norm: ExpertNorm | None,
+    ) -> "Scored":
+        """A routing without a table ignores `token_ids`, so that a model can pass them to every layer."""
+        table = routing.table
+        token_ids = None if table is None else token_ids
+        return Scored(x, expert_map, logits, routing.bias, routing.expert_scale, table, token_ids, norm=norm)
 
     def flatten(self, problem: LayerProblem) -> torch.Size:
         assert problem.routing is not None
-        experts, device, bias = problem.routing.experts, problem.device, self.score_bias
+        experts, device = problem.routing.experts, problem.device
         shape = self._flatten(problem, experts)
         if self.expert_map is None and experts != (local := problem.w2.experts):
             raise ValueError(f"router_logits: expected {local} experts, or an expert_map, got {experts}")
         self.logits = _per_token("router_logits", self.logits, FLOATS, shape, experts, device)
-        if bias is not None:
-            if bias.device != device or bias.numel() != experts or bias.dtype != torch.float32:
-                check_tensor("bias", bias, FLOATS, (experts,), device)
-                bias = bias.float()
-            self.score_bias = bias.contiguous()
+        if self.score_bias is not None:
+            self.score_bias = _per_expert("bias", self.score_bias, experts, device)
+        if self.expert_scale is not None:
+            self.expert_scale = _per_expert("expert_scale", self.expert_scale, experts, device)
+        if self.table is not None:
+            check_tensor("table", self.table, INTEGERS, ("vocabulary", problem.top_k), device)
+            check_token_ids(token_ids := self.token_ids, shape[:-1], device)
+            assert token_ids is not None
+            self.table, self.token_ids = as_int32(self.table), token_ids.reshape(-1).contiguous()
         return shape
 
     def beside_x(self) -> tuple[torch.Tensor | None, ...]:
-        return self.expert_map, self.logits, self.score_bias
+        routing = self.score_bias, self.expert_scale, self.table, self.token_ids
+        return self.expert_map, self.logits, *routing, *self._of_norm()
 
 
 @dataclass(slots=True)
@@ -124,7 +169,7 @@ class Chosen(Routed):
         return shape
 
     def beside_x(self) -> tuple[torch.Tensor | None, ...]:
-        return self.expert_map, self.weights, self.ids
+        return self.expert_map, self.weights, self.ids, *self._of_norm()
 
 
 @dataclass(slots=True)

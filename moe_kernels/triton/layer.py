@@ -148,4 +148,6 @@ class Layer:
             yield quantize(hidden, w2.input_scale, rows, scales, chip)
         row_scales = scales if self.down_dtype != problem.dtype else None
         yield self.down.launch(schedule.down, rows, w2, outputs, table, order=order, token_scales=row_scales)
-        yield combine(outputs, ids, None if problem.weight_input else weights, out, experts, chip)
+        yield combine(
+            outputs, ids, None if problem.weight_input else weights, out, experts, tokens.norm, chip
+        )

@@ -15,6 +15,17 @@ from .numerics import FLOAT32_MAX, FLOAT32_TINY, widen
 from .plan import write_entries
 
 _OUT = tl.constexpr(-0x7FFFFFFF)  # below the key of minus infinity
+# The kernel's first arguments, and the fields of a call that they are.
+_GIVEN = {
+    "logits": "logits",
+    "bias": "score_bias",
+    "expert_scale": "expert_scale",
+    "routing_table": "table",
+    "token_ids": "token_ids",
+    "given_ids": "ids",
+    "given_weights": "weights",
+    "expert_map": "expert_map",
+}
 
 
 class Choice(NamedTuple):
@@ -68,9 +79,25 @@ def _sqrt_softplus(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _top_k(
+def _scores(x: tl.tensor, ROUTING: tl.constexpr) -> tl.tensor:
+    if ROUTING.scoring == "softmax":
+        scores = tl.exp(x - tl.max(x, 1, keep_dims=True))
+        scores /= tl.sum(scores, 1, keep_dims=True)
+    elif ROUTING.scoring == "sigmoid":
+        scores = tl.sigmoid(x)
+    else:
+        scores = _sqrt_softplus(x)
+    return scores
+
+
+@triton.jit
+def _route(
     logits: tl.tensor,
     bias: tl.tensor,
+    expert_scale: tl.tensor,
+    routing_table: tl.tensor,
+    token_ids: tl.tensor,
+    vocabulary: int,
     token: tl.tensor,
     slot: tl.tensor,
     ROUTING: tl.constexpr,
@@ -84,45 +111,55 @@ def _top_k(
     expert = column // MEMBERS * SIZE + column % MEMBERS
     real = (column % MEMBERS < SIZE) & (expert < ROUTING.experts)
     x = widen(tl.load(logits + token * ROUTING.experts + expert, real))
-    x = tl.where(
-        x > -FLOAT32_MAX, tl.minimum(x, FLOAT32_MAX), -FLOAT32_MAX
-    )  # padding rows get finite weights
+    # Padding rows get finite weights.
+    x = tl.where(x > -FLOAT32_MAX, tl.minimum(x, FLOAT32_MAX), -FLOAT32_MAX)
     x = tl.where(real, x, float("-inf"))
-    if ROUTING.scoring == "softmax":
-        scores = tl.exp(x - tl.max(x, 1, keep_dims=True))
-        scores /= tl.sum(scores, 1, keep_dims=True)
-    elif ROUTING.scoring == "sigmoid":
-        scores = tl.sigmoid(x)
+    scores = _scores(x, ROUTING)
+    if ROUTING.has_table:
+        row = tl.load(token_ids + token).to(tl.int64)
+        known = (row >= 0) & (row < vocabulary)
     else:
-        scores = _sqrt_softplus(x)
-    if ROUTING.has_bias:  # without one the logits rank, and keep apart what scores would round together
-        x = scores + widen(tl.load(bias + expert, real))
-    keys = tl.where(real, _to_key(x), _OUT)
-    if GROUPS > 1:
-        keys = _drop_groups(keys.reshape(TOKENS, GROUPS, MEMBERS), ROUTING).reshape(TOKENS, GROUPS * MEMBERS)
+        if ROUTING.has_bias:  # without one the logits rank, and keep apart what scores would round together
+            x = scores + widen(tl.load(bias + expert, real))
+        keys = tl.where(real, _to_key(x), _OUT)
+        if GROUPS > 1:
+            keys = _drop_groups(keys.reshape(TOKENS, GROUPS, MEMBERS), ROUTING)
+            keys = keys.reshape(TOKENS, GROUPS * MEMBERS)
 
     ids = tl.zeros((TOKENS, slot.shape[1]), tl.int32)
     weights = tl.zeros((TOKENS, slot.shape[1]), tl.float32)
     for place in range(ROUTING.top_k):
-        best = _first_best(keys, column)
-        keys = tl.where(column == best, _OUT, keys)
+        if ROUTING.has_table:  # which has no groups, so that a column is an expert
+            best = tl.load(routing_table + row * ROUTING.top_k + place, known, -1)
+            best = tl.where((best >= 0) & (best < ROUTING.experts), best, -1)
+            id = best
+        else:
+            best = _first_best(keys, column)
+            keys = tl.where(column == best, _OUT, keys)
+            id = best // MEMBERS * SIZE + best % MEMBERS
         score = tl.sum(tl.where(column == best, scores.to(tl.int32, bitcast=True), 0), 1, keep_dims=True)
-        ids = tl.where(slot == place, best // MEMBERS * SIZE + best % MEMBERS, ids)
+        ids = tl.where(slot == place, id, ids)
         weights = tl.where(slot == place, score.to(tl.float32, bitcast=True), weights)
     if ROUTING.renormalize:
         total = tl.sum(weights, 1, keep_dims=True)
         weights /= tl.where(total < FLOAT32_TINY, FLOAT32_TINY, total)
-    return ids, weights * ROUTING.scale
+    weights *= ROUTING.scale
+    if ROUTING.has_expert_scale:
+        weights *= tl.load(expert_scale + ids, ids >= 0, 0.0)
+    return ids, weights
 
 
 @triton.jit(
-    do_not_specialize=["tokens", "experts", "map_size"],
+    do_not_specialize=["tokens", "experts", "map_size", "vocabulary"],
     # Alignment changes the layout, and with it the order of the softmax's sum.
-    do_not_specialize_on_alignment=["logits", "bias", "given_ids", "given_weights", "expert_map"],
+    do_not_specialize_on_alignment=list(_GIVEN),
 )
 def _choose(
     logits: tl.tensor,
     bias: tl.tensor,
+    expert_scale: tl.tensor,
+    routing_table: tl.tensor,
+    token_ids: tl.tensor,
     given_ids: tl.tensor,
     given_weights: tl.tensor,
     expert_map: tl.tensor,
@@ -133,6 +170,7 @@ def _choose(
     tokens: int,
     experts: int,
     map_size: int,
+    vocabulary: int,
     ROUTING: tl.constexpr,
     GROUPS: tl.constexpr,
     MEMBERS: tl.constexpr,
@@ -147,7 +185,20 @@ def _choose(
     pair = token * TOP_K + slot
     real = (token < tokens) & (slot < TOP_K)
     if logits is not None:
-        ids, weights = _top_k(logits, bias, tl.minimum(token, tokens - 1), slot, ROUTING, GROUPS, MEMBERS)
+        row = tl.minimum(token, tokens - 1)
+        ids, weights = _route(
+            logits,
+            bias,
+            expert_scale,
+            routing_table,
+            token_ids,
+            vocabulary,
+            row,
+            slot,
+            ROUTING,
+            GROUPS,
+            MEMBERS,
+        )
     else:
         ids = tl.load(given_ids + pair, real, -1)
         weights = widen(tl.load(given_weights + pair, real))
@@ -169,12 +220,14 @@ def choose(problem: LayerProblem, call: Scored | Chosen, choice: Choice, chip: C
         groups = routing.groups if routing.top_groups < routing.groups else 1
         groups, members = ceil_power_of_2(groups), ceil_power_of_2(routing.experts // groups)
     tokens, map_size = len(call.x), 0 if call.expert_map is None else len(call.expert_map)
-    given = (getattr(call, name, None) for name in ("logits", "score_bias", "ids", "weights", "expert_map"))
+    given = (getattr(call, field, None) for field in _GIVEN.values())
+    table = getattr(call, "table", None)
+    sizes = tokens, problem.w2.experts, map_size, 0 if table is None else len(table)
     slots = ceil_power_of_2(problem.top_k)
     constants = routing and as_constant(routing), groups, members, problem.top_k, slots
     return Launch(
         _choose,
         ceil_div(tokens, chip.tokens_per_program),
-        (*given, *choice, tokens, problem.w2.experts, map_size, *constants, chip.tokens_per_program),
+        (*given, *choice, *sizes, *constants, chip.tokens_per_program),
         warps=ceil_div(groups * members, 1024),
     )

@@ -121,6 +121,14 @@ def _build(job: tuple[Search, Kernels]) -> None:
     build.library_for(source.layer_source(job[0].problem, job[1]))
 
 
+def _as_posed(problem: LayerProblem) -> LayerProblem:
+    """Results hold for any routing, so the seeded one needs no table and no scales."""
+    routing = problem.routing and dataclasses.replace(
+        problem.routing, has_table=False, has_expert_scale=False
+    )
+    return dataclasses.replace(problem, routing=routing)
+
+
 def tune_problems(
     problems: Sequence[tuple[LayerProblem, str]],
     *,
@@ -141,7 +149,7 @@ def tune_problems(
     say = tqdm.write if verbose else lambda _: None
     with contextlib.closing(Child(timeout)) as child:
         child.start()  # it imports PyTorch while nvcc runs
-        searches = [Search(problem, backend, backends, child) for problem, backend in problems]
+        searches = [Search(_as_posed(problem), backend, backends, child) for problem, backend in problems]
         jobs = [(search, kernels) for search in searches for kernels in search.libraries()]
         with tqdm(
             total=len(jobs) + len(searches) * len(counts), leave=False, disable=not verbose or None

@@ -23,6 +23,7 @@ from ..reference.routing import route
 from ..runtime import dispatch
 from ..runtime.tuned import Setting
 from ..spec.family import Kernel
+from ..spec.norm import ExpertNorm
 from ..spec.problems import LayerProblem
 from ..spec.projection import Projection
 from ..spec.tokens import Scored
@@ -58,10 +59,11 @@ class Bench:
         self._weights = [seeded_weights(spec, problem.device) for spec in (problem.w13, problem.w2)]
         biased = problem.routing is not None and problem.routing.has_bias
         self._bias = 0.01 * torch.randn(problem.w2.experts, device=problem.device) if biased else None
+        self._norm = None if problem.norm_eps is None else ExpertNorm(problem.norm_eps)
         self._inputs = functools.lru_cache(1)(self._make_inputs)
 
     def _run(self, kernel: Kernel, x: torch.Tensor, logits: torch.Tensor, out: torch.Tensor) -> None:
-        kernel(Scored(x, None, logits, self._bias), self._weights, out, None)
+        kernel(Scored(x, None, logits, self._bias, norm=self._norm), self._weights, out, None)
 
     def _make_inputs(self, tokens: int) -> tuple[Inputs, torch.Tensor]:
         """Enough to keep the weights out of L2, some experts more popular; and the first one's answer."""

@@ -16,6 +16,7 @@ from moe_kernels.cutlass.sm90.kernels import NARROW, layer_kernels, tilings
 from moe_kernels.jit import build, toolchain
 
 GROUPED = Routing(8, scoring="sigmoid", groups=8, top_groups=4, scale=2.5, bias=torch.zeros(256))
+BY_TABLE = Routing(6, scoring="sqrtsoftplus", table=torch.zeros(1, 6).int(), expert_scale=torch.ones(256))
 LAYERS = {
     "bf16": lambda: problems.layer("dense", 8, 4096, 2048, 2),
     "fp16": lambda: problems.layer(
@@ -29,7 +30,9 @@ LAYERS = {
         weight_input=True,
     ),
     "fp8-block": lambda: problems.layer("fp8-block", 256, 7168, 256, 8, routing=GROUPED),
-    "fp8-channel": lambda: problems.layer("fp8-channel", 8, 2048, 1024, 2),
+    "fp8-channel": lambda: problems.layer(
+        "fp8-channel", 8, 2048, 1024, 2, activation=Activation("swiglu_step")
+    ),
     "fp8-split-k": lambda: problems.layer("fp8-channel", 8, 1024, 4096, 2),
     "bf16-combining": lambda: problems.layer("dense", 384, 1024, 512, 10),
     "fp8-fine-blocks": lambda: with_blocks(problems.layer("fp8-block", 8, 512, 512, 2), (64, 64)),
@@ -42,8 +45,10 @@ LAYERS = {
     "int4": lambda: problems.layer("int4-g32", 384, 7168, 256, 8),
     "int4-fp16": lambda: problems.layer("int4-g64-zp", 8, 512, 512, 2, dtype=torch.float16),
     "int4-w4a8": lambda: problems.layer("int4-g128-zp", 256, 7168, 256, 8, precision="fp8"),
-    "mxfp4-w4a8": lambda: problems.layer("mxfp4", 256, 4096, 1024, 6, precision="fp8"),
-    "mxfp8": lambda: problems.layer("mxfp8", 128, 6144, 384, 4),
+    "mxfp4-w4a8": lambda: problems.layer("mxfp4", 256, 4096, 1024, 6, precision="fp8", routing=BY_TABLE),
+    "mxfp8": lambda: problems.layer(
+        "mxfp8", 128, 6144, 384, 4, activation=Activation("situ", gate_cap=4, up_cap=25)
+    ),
     "nvfp4": lambda: problems.layer("nvfp4", 128, 2048, 768, 8),
     "mxfp4": lambda: problems.layer(
         "mxfp4", 128, 2880, 2880, 4, bias=True, activation=Activation("swiglu_oai")

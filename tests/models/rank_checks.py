@@ -12,7 +12,7 @@ import pytest
 import torch
 from torch import distributed, nn
 
-from moe_kernels import Activation, ExpertWeights, FusedMoE, Routing
+from moe_kernels import Activation, ExpertNorm, ExpertWeights, FusedMoE, Routing
 from moe_kernels.parallel import ShardedMoE
 
 WAYS = list(itertools.product(("experts", "intermediate"), ("replicated", "local")))
@@ -48,6 +48,20 @@ def a_router_and_a_shared_expert_count_once(folder):
         wanted = oracle.moe(x, router(x), *weights, routing) + shared(x)
         assert oracle.error(layer.shard(by=by, tokens=tokens)(x[None]), wanted[None]) < 0.01
     assert layer.shared_expert is shared
+
+
+def a_table_a_scale_and_a_norm_for_each_expert(folder):
+    weights = oracle.random_experts("dense", 7, 64, 96, dtype=torch.float32)
+    table, scale = oracle.randn(20, 7).argsort()[:, :3], oracle.randn(7, seed=1)
+    routing, norm = Routing(3, table=table, expert_scale=scale), ExpertNorm(weight=oracle.randn(7, 64))
+    layer = FusedMoE(*weights, routing, expert_norm=norm)
+    for tokens in ("replicated", "local"):
+        x, logits = inputs(tokens, 64, 7)
+        token_ids = torch.arange(len(x))
+        wanted = oracle.experts(x, *weights, *oracle.route(routing, logits, token_ids), norm=norm)
+        assert oracle.error(layer.shard(tokens=tokens)(x, logits, token_ids=token_ids), wanted) < 1e-5
+    with pytest.raises(ValueError, match="by: a norm after each expert needs its whole output"):
+        layer.shard(by="intermediate")
 
 
 def a_rank_that_no_token_visits(folder):
@@ -100,6 +114,7 @@ def a_group_within_the_world(folder):
 CHECKS = [
     every_format_in_uneven_parts,
     a_router_and_a_shared_expert_count_once,
+    a_table_a_scale_and_a_norm_for_each_expert,
     a_rank_that_no_token_visits,
     s6_the_down_bias_counts_once,
     each_rank_loads_its_part,

@@ -125,7 +125,7 @@ def test_files_that_are_not_ours_or_not_whole(path):
         facts = json.loads(file.metadata()["moe_kernels"])
     for kept, metadata, message in [
         (tensors, None, "not written by FusedMoE.save"),
-        (tensors, facts | {"version": 2}, "format version 2, but this moe_kernels reads version 1"),
+        (tensors, facts | {"version": 3}, "format version 3, but this moe_kernels reads 1 to 2"),
         (tensors, {"version": 1}, "'layer' is missing"),
         ({"w13_data": tensors["w13_data"]}, facts, "w2_data is missing"),
         (tensors | {"w3_data": torch.ones(1)}, facts, "w3_data: a tensor that the saved layer has no use"),

@@ -82,6 +82,7 @@ def layer_launches(
     precision=None,
     bias=False,
     batch_invariant=False,
+    norm=None,
 ):
     w13 = empty_weights(format, experts, 2 * intermediate, hidden, dtype, bias)
     w2 = empty_weights(format, experts, hidden, intermediate, dtype, bias)
@@ -97,8 +98,10 @@ def layer_launches(
         routing.weight_input,
         precision or default_precision(format.split("-")[0]),
         batch_invariant,
+        norm and norm.eps,
     )
-    return list(Layer(problem, chip).launches(Scored(x, None, logits, routing.bias), (w13, w2), x))
+    call = Scored.by(routing, x, None, logits, torch.empty(tokens, dtype=torch.int64), norm)
+    return list(Layer(problem, chip).launches(call, (w13, w2), x))
 
 
 def matmul_launches(chip, weights, rows, activation, dtype=torch.bfloat16, out_dtype=None):

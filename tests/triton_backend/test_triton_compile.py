@@ -10,7 +10,7 @@ import torch
 from offline import CHIPS, compile_launch, empty_weights, layer_launches, matmul_launches
 from triton.backends.nvidia.compiler import get_ptxas
 
-from moe_kernels import Activation, ExpertWeights, Routing
+from moe_kernels import Activation, ExpertNorm, ExpertWeights, Routing
 from moe_kernels.spec.activation import ACTIVATIONS, IDENTITY
 from moe_kernels.triton.chip import INTERPRETED
 
@@ -97,6 +97,16 @@ def test_grouped_mm_fits_with_transposed_weights_and_a_float32_result(chip):
 def test_hopper_gets_pipelined_wgmma_without_spills(name, tmp_path):
     for gemm in compile_layer(name, H100):
         check_hopper_gemm(gemm, tmp_path)
+
+
+@every_chip
+def test_a_table_a_scale_and_a_norm_compile(chip):
+    routing = Routing(6, table=torch.zeros(9, 6).int(), expert_scale=torch.ones(16))
+    norm = ExpertNorm(weight=torch.empty(16, 7168), input_weight=torch.empty(7168).bfloat16())
+    choose, *_, down, combine = layer_launches(
+        chip, "dense", 9, hidden=7168, intermediate=16, routing=routing, norm=norm
+    )
+    compile_all([choose, down, combine], chip)
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)

@@ -122,6 +122,8 @@ def fused_moe(
         if not isinstance(weights, ExpertWeights):
             raise TypeError(f"{name}: expected {__package__}.ExpertWeights, got {type(weights)}")
     check_type("routing", routing, Routing)
+    if routing.table is not None or routing.expert_scale is not None:
+        raise NotImplementedError("routing: the JAX adapter takes neither a table nor an expert_scale")
     batch_invariant, in_place = switch("batch_invariant", batch_invariant), switch("in_place", in_place)
     up, down, tokens = w13._native(), w2._native(), arrays.outline("x", x)
     logits = arrays.outline("router_logits", router_logits)

@@ -73,9 +73,10 @@ class LayerPacker:
         self, tokens: Scored | Chosen, weights: Stacks, out: Any, plan: Plan, scratch: int, stream: int
     ) -> bytes:
         """`scratch` is an address."""
-        logits = bias = ids = chosen = None
+        logits = bias = expert_scale = table = chosen = None
         if isinstance(tokens, Scored):
             logits, bias, dtype = tokens.logits, tokens.score_bias, tokens.logits.dtype
+            expert_scale, table, ids = tokens.expert_scale, tokens.table, tokens.token_ids
         else:
             ids, chosen, dtype = tokens.ids, tokens.weights, tokens.weights.dtype
         routing = _routing(
@@ -87,6 +88,9 @@ class LayerPacker:
             id_bytes=0 if ids is None else ids.itemsize,
             expert_map=tokens.expert_map,
             map_size=plan.map_size,
+            expert_scale=expert_scale,
+            table=table,
+            vocabulary=0 if table is None else table.shape[0],
         )
         return _layer(
             stream=stream,

@@ -10,6 +10,7 @@ from ...formats.base import CHECKPOINT
 from ...formats.blocks import Converter, Groups, Matmul, Operand
 from ...formats.scales import E4M3_MAX, scale_for
 from ...reference.activation import activate
+from ...reference.norm import normalize
 from ...reference.plan import expert_plan
 from ...reference.routing import choices
 from ...spec.activation import IDENTITY
@@ -49,6 +50,7 @@ class Fp4Layer:
         hidden = self._project(self.up, x * weights if problem.weight_input else x, w13, groups, experts)
         hidden = activate(problem.activation, hidden, w13.interleaved)
         y = self._project(self.down, hidden, w2, groups, experts)
+        y = y if tokens.norm is None else normalize(tokens.norm, y, experts)
         y = torch.where(experts[:, None] >= 0, y if problem.weight_input else y * weights, 0)
         by_pair = torch.empty_like(y).index_copy_(0, order, y)
         total, *others = by_pair.unflatten(0, (-1, problem.top_k)).unbind(1)
