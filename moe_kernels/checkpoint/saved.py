@@ -171,7 +171,8 @@ class _Reader:
         shared: nn.Module | None = None,
     ) -> FusedMoE:
         routing = {field: self.optional(prefix + name) for name, field in ROUTING_TENSORS.items()}
-        if norm := facts.get("expert_norm"):
+        facts = {"expert_norm": None} | facts  # which version 1 lacks
+        if (norm := facts["expert_norm"]) is not None:
             norm = ExpertNorm(
                 **norm, **{name: self.optional(f"{prefix}norm_{name}") for name in NORM_TENSORS}
             )
