@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # The adapter against the real SGLang, in an environment of its own. It is installed without its GPU
-# dependencies; tests/serving/sglang_site lets it import without them.
+# dependencies; tests/serving/stand_ins lets it import without them.
 set -euo pipefail
 unset PYTHONDONTWRITEBYTECODE # each engine imports SGLang in three processes
 export OMP_NUM_THREADS=1

@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
-# The adapter against the real vLLM, in an environment of its own. Its CUDA wheel imports beside a CPU-only
-# torch once it is installed without its GPU dependencies.
+# The adapter against the oldest and the newest vLLM, in an environment of their own. The CUDA wheel imports
+# beside a CPU-only torch once it is installed without its GPU dependencies.
 set -euo pipefail
-unset PYTHONDONTWRITEBYTECODE # four processes import vLLM
+unset PYTHONDONTWRITEBYTECODE # several processes import vLLM
 export OMP_NUM_THREADS=1
 
 python -m venv .venv-vllm
@@ -12,6 +12,13 @@ install triton==3.9.0 transformers==5.17.0 compressed-tensors==0.20.1 xgrammar==
     'llguidance<1.8' openai==2.25.0 fastapi==0.136.1 oss-harmony aiohttp cachetools cbor2 cloudpickle einops \
     msgspec orjson partial-json-parser pillow prometheus-client psutil py-cpuinfo pybase64 pyzmq requests \
     uvloop pytest
-install --no-deps vllm==0.35.0 --editable .
+install --no-deps vllm==0.35.0 torchvision==0.28.0 --editable .
+newest=$PWD/.venv-vllm/newest
+[[ -d $newest/vllm-0.36.0.dist-info ]] || install --no-deps --upgrade --target "$newest" vllm==0.36.0
 
-.venv-vllm/bin/python -m pytest -q -m 'slow and not hopper' tests/serving/test_vllm_*.py
+run() { .venv-vllm/bin/python -m pytest -q -m 'slow and not hopper' "$@"; }
+status=0
+PYTHONPATH=$newest run tests/serving/test_vllm_*.py || status=$?
+# On the oldest, all but the files from vLLM's packers, which do not pass through the adapter.
+run $(ls tests/serving/test_vllm_*.py | grep -v packers) || status=$?
+exit "$status"

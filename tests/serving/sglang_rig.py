@@ -22,7 +22,7 @@ from moe_kernels import Routing
 if importlib.util.find_spec("sglang") is None:
     pytest.skip("needs SGLang: .ci/steps/sglang.sh installs it", allow_module_level=True)
 
-SITE = Path(__file__).with_name("sglang_site")
+SITE = Path(__file__).with_name("stand_ins")
 PREFIX = "model.layers.0.mlp.experts"
 os.environ.update(
     GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", SGLANG_HOST_IP="127.0.0.1", HF_HUB_OFFLINE="1"

@@ -108,6 +108,13 @@ def test_no_combine(weighted):
         ("bf16", {"activation": "gelu"}, Activation("gelu")),
         ("bf16", {"activation": "gelu_tanh"}, Activation("gelu_tanh")),
         ("bf16", {"swiglu_limit": 0.5}, Activation("silu", limit=0.5)),
+        ("bf16", {"gemm1_clamp_limit": 0.5}, Activation("swiglu_step", limit=0.5)),
+        ("bf16", {"activation": "situ"}, Activation("situ", gate_cap=4.0)),
+        (  # `gate_up_interleaved` stays on, as in Kimi Linear, and means nothing here
+            "bf16",
+            {"activation": "situ", "gemm1_alpha": 0.5, "gemm1_clamp_limit": 0.7},
+            Activation("situ", gate_cap=0.5, up_cap=0.7),
+        ),
         (
             "bf16",
             {"gemm1_alpha": 1.2, "gemm1_clamp_limit": 0.7, "gate_up_interleaved": False},
@@ -182,7 +189,7 @@ def test_an_update_keeps_every_address(kind, monkeypatch):
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"gemm1_clamp_limit": 3.0}, "the gated activation silu with alpha None and clamp 3.0"),
+        ({"gemm1_alpha": 3.0}, "the gated activation silu with alpha 3.0 and clamp None"),
         ({"kind": wna16(AWQ | {"version": "gemv"})}, "AWQ's version gemv"),
     ],
 )
@@ -249,4 +256,4 @@ def test_another_version_warns_and_a_missing_hook_raises(caplog, monkeypatch):
     monkeypatch.delattr(FusedMoEMethodBase, "create_moe_runner")
     with pytest.raises(RuntimeError, match=r"cannot attach to SGLang 9\.9: .*create_moe_runner"):
         adapter.install()
-    assert "tested with SGLang 1.0.1, but this is SGLang 9.9" in caplog.text
+    assert "not tested with SGLang 9.9. Install SGLang 1.0.1 (pip install sglang==1.0.1)." in caplog.text

@@ -95,7 +95,7 @@ def test_an_unknown_hook_counts_once_a_method_overrides_it(monkeypatch):
 @pytest.mark.parametrize(
     ("owner", "name", "value", "reason"),
     [
-        ("moe_runner_config", "gemm1_clamp_limit", 3.0, "the gated activation silu"),  # as GigaChat 3.5 does
+        ("moe_runner_config", "gemm1_alpha", 3.0, "the gated activation silu"),
         ("moe_runner_config", "use_tp_all_gather_activation", True, "MoeRunnerConfig's use_tp_all"),
         ("moe_runner_config", "gain", 2.0, "MoeRunnerConfig's gain"),
         ("", "post_expert_norm", torch.nn.Tanh(), "the layer's post_expert_norm"),

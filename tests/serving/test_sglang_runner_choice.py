@@ -111,7 +111,7 @@ def test_fp4_experts_that_the_user_wants_in_fp8_stay_with_sglang(resolved, caplo
 def test_a_declined_layer_gets_sglangs_choice_and_the_others_are_served(resolved):
     sglang_rig.publish(resolved(QWEN, "blackwell"))
     assert sglang_rig.build(Checkpoint("fp8-block")).runner_backend.value == "moe_kernels"
-    layer = sglang_rig.build(Checkpoint("fp8-block"), gemm1_clamp_limit=3.0)
+    layer = sglang_rig.build(Checkpoint("fp8-block"), gemm1_alpha=3.0)
     assert layer.runner_backend.is_flashinfer_trtllm() and "1 left to SGLang" in adapter.explain(layer)
 
 

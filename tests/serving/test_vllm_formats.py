@@ -21,8 +21,9 @@ from quantizer_kinds import KINDS, w8a8
 from targets import repack_on_the_cpu
 from vllm_rig import Layer, engine_config
 
-from moe_kernels import Activation, Routing
+from moe_kernels import Routing
 from moe_kernels.adapters import vllm as adapter
+from moe_kernels.adapters.serving.hooks import stock_class
 
 pytestmark = pytest.mark.slow
 
@@ -86,17 +87,6 @@ def test_gptqs_biases_count_only_if_they_were_loaded():
     check(Layer(checkpoint), checkpoint)
 
 
-def test_minimax_m3s_rounding_in_training_bears_on_nvfp4_alone(no_stock_kernel):
-    from vllm.model_executor.layers.quantization.utils.quant_utils import kNvfp4DynamicToken
-
-    options = {"activation": "swigluoai_uninterleave", "qat_activation_key": kNvfp4DynamicToken}
-    options |= {"swiglu_alpha": 1.702, "swiglu_beta": 1.0, "swiglu_limit": 7.0}
-    checkpoint = Checkpoint("modelopt-mxfp8", activation=Activation("swiglu_oai"))
-    check(Layer(checkpoint, **options), checkpoint)
-    left = Layer(checkpoint, kind="ct-nvfp4", load=False, **options)
-    assert "left to vLLM (activations rounded as in training)" in adapter.explain(left.moe)
-
-
 def served_precision(kind, config=None, settings=None):
     layer = Layer(Checkpoint(kind), config, kind=settings)
     return precision(layer.method.served, layer.experts)
@@ -124,6 +114,42 @@ def test_the_users_precision_overrules_the_checkpoints(kind, activation, wanted,
     assert served_precision(kind, config, settings) == wanted
 
 
+@pytest.mark.parametrize("kind", ["fp8-block", "modelopt-nvfp4", "ct-mxfp4", "ct-int4-g32", "awq"])
+def test_a_renamed_method_is_served(kind):
+    stock = stock_class(Layer(checkpoint := Checkpoint(kind), load=False).method)
+    name, stock.__name__ = stock.__name__, "Renamed"
+    try:
+        check(Layer(checkpoint), checkpoint)
+    finally:
+        stock.__name__ = name
+
+
+@pytest.mark.parametrize(
+    ("dtype", "reason"),
+    [
+        (torch.float8_e5m2, "weights held as w13_weight float8_e5m2 [8, 512, 256]"),
+        (torch.bfloat16, "dense weights under"),
+    ],
+)
+def test_a_method_that_holds_other_tensors_is_left(dtype, reason, no_stock_kernel, monkeypatch):
+    from vllm.model_executor.layers.quantization.fp8 import Fp8MoEMethod
+
+    def create_weights(self, layer, stock=Fp8MoEMethod.create_weights, **sizes):
+        stock(self, layer, **sizes)
+        layer.w13_weight.data = layer.w13_weight.data.to(dtype)
+
+    monkeypatch.setattr(Fp8MoEMethod, "create_weights", create_weights)
+    layer = Layer(Checkpoint("fp8-block"), load=False)
+    assert type(layer.method) is Fp8MoEMethod and f"1 left to vLLM ({reason}" in adapter.explain(layer.moe)
+
+
+def test_familiar_tensors_under_an_unknown_quantisation_are_left(no_stock_kernel):
+    settings = vllm_rig.quant_config("fp8-block")
+    settings.get_name = lambda: "rotated"
+    layer = Layer(Checkpoint("fp8-block"), kind=settings, load=False)
+    assert "1 left to vLLM (rotated weights in Fp8MoEMethod)" in adapter.explain(layer.moe)
+
+
 def test_a_subclass_is_served_if_it_only_chooses_sizes(no_stock_kernel, monkeypatch):
     """As DeepSeek V4.1's does on Hopper."""
     from vllm.model_executor.layers.quantization import mxfp4
@@ -134,7 +160,7 @@ def test_a_subclass_is_served_if_it_only_chooses_sizes(no_stock_kernel, monkeypa
     )
     check(Layer(checkpoint), checkpoint)
     monkeypatch.setattr(mxfp4, "Mxfp4MoEMethod", type("B", (stock,), {"apply": stock.apply}))
-    assert "left to vLLM (the weight format of B)" in adapter.explain(Layer(checkpoint, load=False).moe)
+    assert "left to vLLM (B, with its own apply)" in adapter.explain(Layer(checkpoint, load=False).moe)
 
 
 @pytest.mark.parametrize(

@@ -169,6 +169,12 @@ def test_zero_tokens(fused):
         ({"activation": "gelu"}, Activation("gelu")),
         ({"activation": "gelu_tanh"}, Activation("gelu_tanh")),
         ({"swiglu_limit": 0.5}, Activation("silu", limit=0.5)),
+        ({"activation": "swiglustep", "swiglu_limit": 0.5}, Activation("swiglu_step", limit=0.5)),
+        ({"activation": "situ", "activation_situ_beta": 0.5}, Activation("situ", gate_cap=0.5)),
+        (
+            {"activation": "situ", "activation_situ_beta": 0.5, "activation_situ_linear_beta": 0.7},
+            Activation("situ", gate_cap=0.5, up_cap=0.7),
+        ),
         (
             {
                 "activation": "swigluoai_uninterleave",
@@ -236,13 +242,16 @@ def test_offloaded_weights_go_back_to_the_host(kind, monkeypatch):
     from vllm.model_executor.model_loader import utils
 
     repack_on_the_cpu(monkeypatch)
-    checkpoint = Checkpoint(kind)
-    layer = Layer(checkpoint, load=False)
+    checkpoint, config = Checkpoint(kind), engine_config()
+    config.offload_config.uva.cpu_offload_gb = 1
+    layer = Layer(checkpoint, config, load=False)
     on_host = [parameter.data for parameter in layer.experts.parameters()]
     for parameter in layer.experts.parameters():
         parameter._vllm_is_uva_offloaded = True
     context, device = utils.device_loading_context, torch.device("cuda")
-    monkeypatch.setattr(utils, "get_accelerator_view_from_cpu_tensor", lambda t: on_host.append(t) or t)
+    view = "get_accelerator_view_from_cpu_tensor"
+    owner = utils if hasattr(utils, view) else utils.current_platform  # since 0.36
+    monkeypatch.setattr(owner, view, lambda t: on_host.append(t) or t)
     with monkeypatch.context() as patch:
         patch.setattr(utils, "is_pin_memory_available", lambda: False)
         patch.setattr(utils, "device_loading_context", lambda module, _: _as_if_on(device, context, module))
@@ -296,7 +305,8 @@ def with_lora():
     ("options", "reason"),
     [
         (lambda: {"config": with_lora()}, "LoRA"),
-        (lambda: {"activation": "swiglustep"}, "the activation swiglustep"),
+        (lambda: {"activation": "relu2"}, "the activation relu2"),
+        (lambda: {"activation": "situ"}, "the activation situ: ValueError"),
         (lambda: {"kind": packed(8, 128, symmetric=False)}, "int8 weights with zero points"),
         (lambda: {"kind": packed(2, 128)}, "integer weights of 2 bits"),
         (lambda: {"kind": gptq(checkpoint_format="marlin")}, "GPTQ's checkpoint format marlin"),
@@ -342,4 +352,4 @@ def test_another_version_warns_and_a_missing_hook_raises(log, monkeypatch):
     monkeypatch.delattr(RoutedExperts, "_get_quant_method")
     with pytest.raises(RuntimeError, match=r"cannot attach to vLLM 9\.9: .*_get_quant_method"):
         adapter.install.__wrapped__()
-    assert "tested with vLLM 0.35.0, but this is vLLM 9.9" in log.text
+    assert "not tested with vLLM 9.9. Install vLLM 0.35.0 or 0.36.0 (pip install vllm==0.36.0)." in log.text

@@ -1,6 +1,7 @@
 """Every option of vLLM's layer is classified, and one that is not leaves the layer to vLLM."""
 
 import dataclasses
+import importlib
 from pathlib import Path
 
 import pytest
@@ -64,7 +65,9 @@ def test_every_option_is_classified():
         known.ROUTER: set().union(*(set_on_self(kind) for kind in routers if "Router" in kind.__name__)),
         known.CALL: call | {name for name in members(modular_kernel.FusedMoEExperts) if "hook" in name},
     }
-    assert not {(table.owner, name) for table, names in found.items() for name in names ^ table.classified}
+    assert not {(table.owner, name) for table, names in found.items() for name in names - table.classified}
+    if adapter.VLLM.version() == adapter.VLLM.tested[-1]:  # older ones lack some
+        assert all(table.classified == names for table, names in found.items())
 
 
 def test_a_gpu_servers_settings_are_served():
@@ -182,12 +185,24 @@ def test_a_shard_that_we_cannot_pad_is_vllms_to_judge(stock_kernel):
         Layer(Checkpoint("bf16", intermediate=192), kind="ct-fp8-block", load=False, moe_config_cls=halved)
 
 
-def test_the_weight_cache_gets_vllms_own_method(stock_kernel, monkeypatch):
-    from vllm.model_executor.model_loader.weight_cache.protocol import check_ipc_quant_support
+def test_weights_that_engines_share_stay_in_vllms_layout(stock_kernel):
+    config = engine_config()
+    if not hasattr(config, "model_share_config"):
+        pytest.skip("vLLM has this since 0.36")
+    from vllm.config import ModelShareConfig
 
+    config.model_share_config = ModelShareConfig()
+    assert_left(Layer(Checkpoint("bf16"), config), "weights shared with another engine")
+
+
+def test_the_weight_cache_gets_vllms_own_method(stock_kernel, monkeypatch):
+    moved = adapter.VLLM.version() != "0.35.0"
+    protocol = importlib.import_module(
+        f"vllm.{'preload' if moved else 'model_executor.model_loader.weight_cache'}.protocol"
+    )
     config = engine_config()
     config.load_config.load_format = "ipc_cache"
     monkeypatch.setattr(vllm_rig, "DEVICE", "meta")  # where its loader builds the model
     layer = Layer(Checkpoint("bf16"), config, load=False)
     assert_left(layer, "weights that the cache daemon has laid out")
-    check_ipc_quant_support(layer.moe)
+    protocol.check_ipc_quant_support(layer.moe)

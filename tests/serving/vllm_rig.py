@@ -5,7 +5,9 @@ import copy
 import functools
 import importlib.util
 import os
+import runpy
 import tempfile
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -21,9 +23,14 @@ os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", HF_HUB_OFFL
 os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
 if DEVICE == "cpu":
     os.environ.update(VLLM_TARGET_DEVICE="cpu", CUDA_VISIBLE_DEVICES="", MOE_KERNELS_BACKEND="torch")
+    _STAND_INS = Path(__file__).with_name("stand_ins")  # for this process, and for those that it starts
+    runpy.run_path(str(_STAND_INS / "sitecustomize.py"))
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(_STAND_INS)]))
 
 PREFIX = "model.layers.0.mlp.experts"
-MODEL_CONFIG = SimpleNamespace(dtype=torch.bfloat16, word_embeddings_untied_by_checkpoint=False)
+MODEL_CONFIG = SimpleNamespace(
+    dtype=torch.bfloat16, word_embeddings_untied_by_checkpoint=False, quantization=None
+)
 
 
 @functools.cache

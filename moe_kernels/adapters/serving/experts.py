@@ -43,12 +43,15 @@ class ServedExperts:
         self.backend = ""  # chosen by the first `prepare`
         self.declined: dict[str, str] = {}  # the reason of each faster back end
 
-    def check(self, layer: nn.Module, harmless: tuple[str, ...] = ()) -> None:
-        """Precedes the first `prepare`, and changes nothing. `harmless` are further endings of names."""
+    def check_names(self, layer: nn.Module, harmless: tuple[str, ...]) -> None:
+        """`harmless` are further endings of parameters' names that nobody needs to read."""
         read = [name for projection in self._projections for name in projection.names]
         names = (name for name, _ in layer.named_parameters(recurse=False))
         if unread := [name for name in names if name not in read and not name.endswith(_UNREAD + harmless)]:
             raise Unserved(f"the parameters {', '.join(unread)}")
+
+    def check_values(self, layer: nn.Module) -> None:
+        """Precedes the first `prepare`, and changes nothing."""
         with probing("the weights"):
             for projection in self._projections:
                 projection.read(layer)

@@ -15,9 +15,9 @@ _FINEST = 32  # as in moe_wna16
 _BY_GROUP = ("weight_scale", "weight_scale_inv", "weight_zero_point", "scales", "qzeros")
 
 
-def repeats(scheme: Scheme, hidden: int, intermediate: int, shard: int) -> int:
+def repeats(scheme: Scheme | None, hidden: int, intermediate: int, shard: int) -> int:
     """Into how many a group must be divided, for a rank that holds `shard` of the intermediate channels."""
-    if scheme.grouping is None or (group := scheme.grouping.group_size or -1) < 0:
+    if scheme is None or scheme.grouping is None or (group := scheme.grouping.group_size or -1) < 0:
         return 1
     finer = math.gcd(group, shard)
     if hidden % group or intermediate % group or finer < min(group, _FINEST):
@@ -26,9 +26,9 @@ def repeats(scheme: Scheme, hidden: int, intermediate: int, shard: int) -> int:
 
 
 @contextlib.contextmanager
-def refined(scheme: Scheme, count: int, sizes: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def refined(scheme: Scheme | None, count: int, sizes: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """Surrounds a method's `create_weights`, and gives its arguments. `count` is from `repeats`."""
-    if count == 1:
+    if scheme is None or count == 1:
         yield sizes
         return
     scheme.grouping.group_size //= count

@@ -13,7 +13,7 @@ from ...version import __version__
 @dataclass(frozen=True)
 class Framework:
     name: str
-    tested: str  # version
+    tested: tuple[str, ...]  # versions, the newest last
 
     def version(self) -> str:
         try:
@@ -26,15 +26,20 @@ class Framework:
         """Only those under the framework's name reach its output."""
         return logging.getLogger(f"{self.name.lower()}.moe_kernels")
 
+    @property
+    def remedy(self) -> str:
+        newest = f"{self.name.lower()}=={self.tested[-1]}"
+        return f"Install {self.name} {' or '.join(self.tested)} (pip install {newest})"
+
     def warn_if_untested(self) -> None:
-        if (found := self.version()) != self.tested:
-            tested = f"moe_kernels {__version__} was tested with {self.name} {self.tested}"
-            self.logger.warning("%s, but this is %s %s", tested, self.name, found)
+        if (found := self.version()) not in self.tested:
+            untested = f"moe_kernels {__version__} was not tested with {self.name} {found}"
+            self.logger.warning("%s. %s.", untested, self.remedy)
 
     def missing(self, hook: object) -> RuntimeError:
         return RuntimeError(
             f"moe_kernels {__version__} cannot attach to {self.name} {self.version()}: {hook}. "
-            f"Install {self.name} {self.tested}, or start without moe_kernels."
+            f"{self.remedy}, or start without moe_kernels."
         )
 
     @contextlib.contextmanager
@@ -45,7 +50,7 @@ class Framework:
             raise self.missing(error) from error
 
 
-VLLM, SGLANG = Framework("vLLM", tested="0.35.0"), Framework("SGLang", tested="1.0.1")
+VLLM, SGLANG = Framework("vLLM", tested=("0.35.0", "0.36.0")), Framework("SGLang", tested=("1.0.1",))
 
 
 def require(owner: object, *names: str) -> None:
@@ -61,7 +66,7 @@ def _with_mixin(mixin: type, stock: type) -> type:
     while root.__dictoffset__ and root.__base__:
         root = root.__base__
     bases = type("Layout", (root,), {}), mixin, stock
-    return type(stock)(stock.__name__, bases, {"__module__": mixin.__module__})
+    return type(stock)(stock.__name__, bases, {"__module__": mixin.__module__, "_stock": stock})
 
 
 def take_over(method: object, mixin: type) -> None:
@@ -71,8 +76,8 @@ def take_over(method: object, mixin: type) -> None:
 
 
 def stock_class(method: object) -> type:
-    """Of a method that was taken over."""
-    return type(method).__bases__[-1]
+    """The class that the framework gave a method, whether or not we have taken it over."""
+    return vars(type(method)).get("_stock", type(method))
 
 
 def let_go(method: object) -> None:

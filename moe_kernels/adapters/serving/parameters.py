@@ -14,14 +14,8 @@ from torch import nn
 from ...formats.base import CHECKPOINT
 from ...spec.weights import ExpertWeights, as_checkpoint
 from .schemes import Scheme
+from .storage import SUFFIXES
 
-_SUFFIXES = {
-    "data": ("weight_packed", "weight", "qweight"),
-    "scale": ("weight_scale_inv", "weight_scale", "scales"),  # all multiply
-    "zero_point": ("weight_zero_point", "qzeros"),
-    "global_scale": ("weight_scale_2", "weight_global_scale"),
-    "bias": ("bias", "weight_bias"),
-}
 _DIVIDING_SUFFIX = "weight_global_scale"
 _LARGE_FIELDS = ("data", "scale", "zero_point")
 
@@ -37,7 +31,7 @@ class Parameters:
         self._prefix, self._scheme, self._facts = prefix, scheme, facts
         self._spare = present(scheme.spare)
         self._loaded: dict[str, str] = {}  # the parameter that the loader fills, for each field
-        for field, suffixes in _SUFFIXES.items():
+        for field, suffixes in SUFFIXES.items():
             if names := [name for name in present(suffixes) if name not in self._spare]:
                 self._loaded[field] = names[0]
         self._as_loaded = {name: getattr(layer, name).data.to("meta") for name in self.names}

@@ -3,8 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch import nn
+
 from ...formats import VARIANTS, traits
-from . import packings
+from . import packings, storage
 from .options import optional
 from .policy import Unserved, check_obstacles
 
@@ -13,6 +15,8 @@ _DECLARED_PRECISIONS = {("float", 8): "fp8", ("float", 4): "fp4", ("int", 8): "i
 _GPTQ_VERSIONS = {"gptq": 1, "gptq_v2": 2}
 _COLUMN_ORDER = ("g_idx", "weight_g_idx", "g_idx_sort_indices")  # SGLang makes room for it in any case
 _ACTIVATION_ORDER = "groups in the order of activations"
+_SELF_DESCRIBING = ("fp8", "mxfp8", "mxfp4", "nvfp4", "int8")
+_SIZING = {"__init__", "maybe_roundup_sizes"}  # all that a subclass may define, and mean what its base does
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,7 @@ class Scheme:
     spare: tuple[str, ...] = ()  # suffixes of parameters that say nothing in this scheme
     grouping: Any = None  # whose `group_size` the method reads as it creates the weights
     group_axis: int = -1  # of the checkpoint's scales and zero points
+    container: str | None = None  # what `storage.recognise` must find, if not the format
 
     @property
     def has_block_grid(self) -> bool:
@@ -38,7 +43,36 @@ class Scheme:
 
 
 def online(variant: str, precision: str | None = None) -> Scheme:
-    return Scheme(VARIANTS[variant].name, precision=precision, variant=variant)
+    return Scheme(VARIANTS[variant].name, precision=precision, variant=variant, container="dense")
+
+
+def settings(layer: nn.Module, method: Any) -> Any:
+    """The quantisation's configuration. A checkpoint of mixed formats gives each method its own."""
+    return optional(method, "quant_config") or layer.quant_config
+
+
+def unplanned(*_: object) -> None:
+    """The plan of a quantisation whose tensors tell their format."""
+
+
+def held_format(layer: nn.Module, planned: Scheme | None) -> str:
+    """`planned` is what the settings said before the weights existed, if the tensors would not say it."""
+    found = storage.recognise(dict(layer.named_parameters(recurse=False)))
+    if planned is not None and found != (planned.container or planned.format):
+        raise Unserved(f"{planned.format} weights held as {found}")
+    if planned is None and found not in _SELF_DESCRIBING:
+        raise Unserved(f"{found} weights under settings that we do not know")
+    return found if planned is None else planned.format
+
+
+def check_origin(kind: type, package: str) -> None:
+    """A model may derive a method of its own from those in `package`, and compute something else with it."""
+    for each in kind.__mro__:
+        if each.__module__.startswith(package):
+            return
+        defined = {name for name, value in vars(each).items() if hasattr(value, "__get__")}
+        if changed := sorted(defined - _SIZING):
+            raise Unserved(f"{each.__name__}, with its own {', '.join(changed)}")
 
 
 def declared(inputs: Any) -> str:
@@ -66,9 +100,8 @@ def compressed(method: Any) -> Scheme:
         }
     )
     format = _integer_format(weights.num_bits, not weights.symmetric)
-    return Scheme(
-        format, packings.compressed(weights.num_bits), declared(method.input_quant), grouping=method
-    )
+    packing, precision = packings.compressed(weights.num_bits), declared(method.input_quant)
+    return Scheme(format, packing, precision, grouping=method, container=storage.WORDS)
 
 
 def transposed(scheme: Any) -> Scheme:
@@ -79,8 +112,8 @@ def transposed(scheme: Any) -> Scheme:
             "zero points, which SGLang does not load as compressed-tensors packs them": not scheme.sym,
         }
     )
-    format = _integer_format(scheme.num_bits, False)
-    return Scheme(format, packings.gptq(scheme.num_bits), spare=_COLUMN_ORDER, grouping=scheme)
+    format, packing = _integer_format(scheme.num_bits, False), packings.gptq(scheme.num_bits)
+    return Scheme(format, packing, spare=_COLUMN_ORDER, grouping=scheme, container=storage.TRANSPOSED_WORDS)
 
 
 def _gptq_version(config: Any) -> int:
@@ -99,27 +132,33 @@ def _check_awq(config: Any, has_zero_points: bool) -> None:
     check_obstacles({f"AWQ's version {version}": version != "gemm", "symmetric AWQ": not has_zero_points})
 
 
-def gptq(method: Any) -> Scheme:
+def _by_columns(format: str, packing: packings.Packing, config: Any, spare: tuple[str, ...] = ()) -> Scheme:
+    """GPTQ and AWQ store K before N."""
+    return Scheme(
+        format, packing, spare=spare, grouping=config, group_axis=-2, container=storage.TRANSPOSED_WORDS
+    )
+
+
+def gptq(config: Any) -> Scheme:
     """Symmetric, where the two versions differ only in zero points that nobody reads."""
-    config = method.quant_config
     _gptq_version(config)
     check_obstacles({"asymmetric GPTQ outside moe_wna16": not config.is_sym})
     format, spare = _integer_format(config.weight_bits, False), ("qzeros", *_COLUMN_ORDER)
-    return Scheme(format, packings.gptq(config.weight_bits), spare=spare, grouping=config, group_axis=-2)
+    return _by_columns(format, packings.gptq(config.weight_bits), config, spare)
 
 
-def awq(method: Any) -> Scheme:
-    config = method.quant_config
+def awq(config: Any) -> Scheme:
     _check_awq(config, config.zero_point)
-    return Scheme(_integer_format(config.weight_bits, True), packings.AWQ, grouping=config, group_axis=-2)
+    return _by_columns(_integer_format(config.weight_bits, True), packings.AWQ, config)
 
 
-def wna16(method: Any) -> Scheme:
+def wna16(config: Any) -> Scheme:
     """GPTQ or AWQ through `moe_wna16`, which divides the groups that a shard would cut."""
-    config, version = method.quant_config, None
+    version = None
     if config.linear_quant_method == "gptq":
         version = _gptq_version(config)
     else:
         _check_awq(config, config.has_zp)
     format, spare = _integer_format(config.weight_bits, config.has_zp), () if config.has_zp else ("qzeros",)
-    return Scheme(format, packings.wna16(config.weight_bits, version), spare=spare + _COLUMN_ORDER)
+    packing = packings.wna16(config.weight_bits, version)
+    return Scheme(format, packing, spare=spare + _COLUMN_ORDER, container=storage.BYTES)

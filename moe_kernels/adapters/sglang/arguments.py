@@ -24,7 +24,7 @@ TARGET, DRAFT = "moe_runner_backend", "speculative_moe_runner_backend"
 _OWN_CHOICES = "_moe_kernels_own_choices"  # on the record, which carries it to the workers
 _NEEDING_A_RUNNER = ("nvfp4_online",)  # values of --quantization
 # Architectures that demand one of SGLang's runners by name.
-_NAMING_A_RUNNER = ("BeamFor", "ErgoFor", "FlintFor", "NemotronShortcutFor", "Step5For")
+_NAMING_A_RUNNER = ("BeamFor", "ErgoFor", "FlintFor", "NemotronShortcutFor")
 
 
 def resolve(pipeline: Callable[[Any], None], server_args: Any) -> None:
@@ -81,7 +81,6 @@ def _obstacles(server_args: Any) -> dict[str, Any]:
     architecture = (model.hf_config.architectures or [""])[0]
     return obstacles | {
         "SGLANG_DSV4_FP4_DEQUANT": model.is_fp4_experts and envs.SGLANG_DSV4_FP4_DEQUANT.get(),
-        "the activation situ": optional(model.hf_text_config, "hidden_act") == "situ",
         f"{architecture} needs one of SGLang's runners": architecture.startswith(_NAMING_A_RUNNER),
     }
 

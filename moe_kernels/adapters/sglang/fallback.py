@@ -15,7 +15,7 @@ from . import schemes, translate
 
 REASON = "_moe_kernels_unserved"
 LOADING = ("process_weights_after_loading", "restore_weights_before_loading")
-_ONLY_UNDER_AUTO = ("GPTQMarlinMoEMethod", "AWQMoEMethod")
+_ONLY_UNDER_AUTO = ("gptq_marlin", "awq_marlin")
 _SUITED = (MoeRunnerBackend.TRITON, MoeRunnerBackend.MARLIN, None)  # W4A8's methods need no runner
 
 
@@ -43,8 +43,13 @@ def hand_back(layer: FusedMoE, unserved: Unserved) -> None:
     """
     method, config = layer.quant_method, layer.moe_runner_config
     reason = leave(layer.layer_name, str(unserved))
-    is_divided = translate.group_repeats(schemes.scheme(layer, method), layer) > 1
-    asked = MoeRunnerBackend.AUTO if type(method).__name__ in _ONLY_UNDER_AUTO else MoeRunnerBackend.TRITON
+    is_divided = translate.group_repeats(schemes.plan(layer, method), layer) > 1
+    settings = optional(method, "quant_config")
+    asked = (
+        MoeRunnerBackend.AUTO
+        if settings and settings.get_name() in _ONLY_UNDER_AUTO
+        else MoeRunnerBackend.TRITON
+    )
     let_go(method)
     del method.runner
     with as_if_chosen(asked, explicit=not asked.is_auto()):

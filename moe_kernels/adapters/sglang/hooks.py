@@ -22,7 +22,7 @@ from moe_kernels_plugins import SGLANG_BACKEND
 from ..serving.experts import ServedExperts
 from ..serving.hooks import SGLANG, require, take_over
 from ..serving.policy import Unserved, leave, probing, report
-from . import known, schemes, translate
+from . import known, translate
 from .arguments import DRAFT, TARGET, own_choice
 from .fallback import REASON, as_if_chosen, settle
 from .method import OVERRIDES, Core, Method
@@ -46,12 +46,17 @@ def attach() -> None:
 class _Undecided:
     """Stands in for a layer's method until the layer is complete enough to be judged."""
 
+    def __init__(self, given: FusedMoEMethodBase | None) -> None:
+        """A model may give a method, as Step 5 does for the layers that it keeps in 16 bits."""
+        if given is not None and type(given) is not UnquantizedFusedMoEMethod:
+            raise Unserved(f"the model's own {type(given).__name__}")
+        self._is_quantized = given is None
+
     def create_weights(self, layer: FusedMoE, **sizes: Any) -> None:
         translate.check_layer(layer)
         # The weights are created and loaded as for Triton: in the checkpoint's order, unpadded.
         with as_if_chosen(MoeRunnerBackend.TRITON, explicit=True), probing("the checkpoint's method"):
-            method = _checkpoint_method(layer)
-            translate.check_scheme(schemes.scheme(layer, method), layer)
+            method = _checkpoint_method(layer) if self._is_quantized else UnquantizedFusedMoEMethod()
             known.METHOD.check_overrides(type(method), FusedMoEMethodBase)
             take_over(method, Method)
             layer.quant_method = method
@@ -82,10 +87,8 @@ def _build_layer(build: Callable[..., None], layer: FusedMoE, *args: Any, **kwar
         return build(layer, *args, **kwargs)
     untouched = dict(vars(layer))
     try:
-        if (given := kwargs.get("quant_method")) is not None:
-            raise Unserved(f"the model's own {type(given).__name__}")
         known.ARGUMENTS.check_call(build, layer, *args, **kwargs)
-        build(layer, *args, **kwargs | {"quant_method": _Undecided()})
+        build(layer, *args, **kwargs | {"quant_method": _Undecided(kwargs.get("quant_method"))})
         # As with Triton, the scaling is the runner's: not every model looks at this flag.
         layer.should_fuse_routed_scaling_factor_in_topk = False
         return layer.quant_method.note_construction(layer)

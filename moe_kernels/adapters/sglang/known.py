@@ -1,4 +1,4 @@
-"""Every option and hook of SGLang's MoE layer. A test fails if the tested version has another."""
+"""Every option and hook of SGLang's MoE layer. A test fails if a tested version has another."""
 
 from ..serving.options import Known
 

@@ -32,10 +32,10 @@ class Method(FusedMoEMethodBase):
     model_scales = False  # applies the routed scaling that it has also asked of the runner
 
     def create_weights(self, layer: FusedMoE, **sizes: Any) -> None:
-        scheme = schemes.scheme(layer, self)
+        planned = schemes.plan(layer, self)
         if optional(self, "is_fp4_expert"):  # as SGLang's FP4 runners ask for them
             sizes["fp4_scale_dtype"] = torch.float8_e8m0fnu
-        with refined(scheme, translate.group_repeats(scheme, layer), sizes) as arguments:
+        with refined(planned, translate.group_repeats(planned, layer), sizes) as arguments:
             super().create_weights(layer=layer, **arguments)
 
     def create_moe_runner(self, layer: FusedMoE, moe_runner_config: MoeRunnerConfig) -> None:
@@ -52,13 +52,13 @@ class Method(FusedMoEMethodBase):
         for owner, names in zip((layer, self), self._born_with, strict=True):
             known.ADDITIONS.check_additions(owner, names)
         translate.check_layer(layer)
-        translate.check_scheme(schemes.scheme(layer, self), layer)
         self.served = self._translate(layer)
-        self.served.check(layer, harmless=("blockscale_swizzled",))  # room for another kernel's layout
+        self.served.check_values(layer)
 
     def _translate(self, layer: FusedMoE) -> ServedExperts:
         config, scheme = layer.moe_runner_config, schemes.scheme(layer, self)
-        return ServedExperts(
+        translate.check_scheme(scheme, layer)
+        served = ServedExperts(
             *translate.parameters(layer, scheme),
             name=layer.layer_name or f"MoE layer {layer.layer_id}",
             dtype=config.params_dtype,
@@ -67,6 +67,8 @@ class Method(FusedMoEMethodBase):
             weight_input=config.apply_router_weight_on_input,
             batch_invariant=get_exec().deterministic.enable_deterministic_inference,
         )
+        served.check_names(layer, harmless=("blockscale_swizzled",))  # room for another kernel's layout
+        return served
 
     def get_moe_runner_backend(self, layer: FusedMoE) -> RegisteredMoeRunnerBackend:
         return _BACKEND

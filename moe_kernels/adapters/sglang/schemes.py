@@ -1,14 +1,20 @@
-"""What the weights of each of SGLang's methods mean, and to what their activations may be rounded."""
+"""What a layer's weights mean in SGLang, and to what their activations may be rounded.
+
+The tensors tell the format wherever they can. Packed integers and quantisation while loading are told by the
+settings, which are there before the weights are.
+"""
 
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase
+from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod
 from sglang.srt.runtime_context import get_exec, get_model
 
-from ...formats import nvfp4
-from ..serving import packings, schemes
+from ..serving import packings, schemes, storage
+from ..serving.hooks import stock_class
 from ..serving.options import optional
 from ..serving.policy import Unserved, check_obstacles
 from ..serving.schemes import Scheme
@@ -18,76 +24,85 @@ _USERS_PRECISIONS = {"fp8": "fp8", "bf16": "16bit"}  # --flashinfer-mxfp4-moe-pr
 _PROCESSED_LOADS = ("sharded_state", "presharded", "flash_rl", "ipc_cache")
 
 
-def _mxfp4_precision(declared: str) -> str:
-    return _USERS_PRECISIONS.get(get_exec().moe.flashinfer_mxfp4_moe_precision, declared)
+def _fp8(_: Any, settings: Any) -> Scheme | None:
+    if settings.is_checkpoint_fp8_serialized or settings.is_fp4_experts:
+        return None
+    return schemes.online("mxfp8" if settings.use_mxfp8 else "fp8-tensor", "fp8")
 
 
-def _mxfp4(layer: FusedMoE, _: Any) -> Scheme:
-    look_up = optional(layer.quant_config, "_get_moe_scheme_dict")  # of compressed-tensors
-    inputs = look_up and look_up(layer, layer.layer_name).get("input_activations")
-    return Scheme("mxfp4", precision=_mxfp4_precision(schemes.declared(inputs)))
+def _compressed(owner: Any, _: Any) -> Scheme | None:
+    if not optional(owner, "packed_factor"):
+        return None
+    return schemes.compressed(owner) if optional(owner, "input_quant") else schemes.transposed(owner)
 
 
-def _fp8(_: FusedMoE, method: Any) -> Scheme:
-    config = method.quant_config
-    if method.is_fp4_expert:  # of such models, only DeepSeek V4 was trained for fp8 activations
-        precision = _mxfp4_precision("fp8" if config.is_dsv4_fp4_experts else "16bit")
-        return Scheme("mxfp4", packings.SIGNED_BYTES, precision)
-    if not config.is_checkpoint_fp8_serialized:
-        return schemes.online("mxfp8" if method.use_mxfp8 else "fp8-tensor", "fp8")
-    return Scheme("mxfp8" if method.use_mxfp8 else "fp8", precision="fp8")
+def _w4afp8(_: Any, settings: Any) -> Scheme:
+    return Scheme("int4", packings.SIGNED_NIBBLES, "fp8", grouping=settings, container=storage.SIGNED_BYTES)
 
 
-def _modelopt(format: str) -> Callable[[FusedMoE, Any], Scheme]:
-    def scheme(_: FusedMoE, method: Any) -> Scheme:
-        config, group = method.quant_config, optional(method.quant_config, "group_size")
-        is_serialized = getattr(config, f"is_checkpoint_{format}_serialized")
-        check_obstacles(
-            {
-                "weights that ModelOpt's method quantises while loading": not is_serialized,
-                "nvfp4 with AWQ's input scales": optional(config, "is_awq"),
-                f"nvfp4 in groups of {group}": group not in (None, nvfp4.GROUP),
-            }
-        )
-        return Scheme(format)
-
-    return scheme
-
-
-def _w4afp8(_: FusedMoE, method: Any) -> Scheme:
-    return Scheme("int4", packings.SIGNED_NIBBLES, "fp8", grouping=method.quant_config)
+# By the name of the checkpoint's quantisation. Under others, such as Quark's, tensors that look the same may
+# hold rotated or reordered values. Each is given the layer's scheme, or else its method, and the settings.
+_PLANS: dict[str, Callable[[Any, Any], Scheme | None]] = {
+    **dict.fromkeys(("mxfp4", "w8a8_int8", "modelopt_fp8", "modelopt_fp4"), schemes.unplanned),
+    **dict.fromkeys(("minimax_m3_nvfp4", "inkling_nvfp4"), schemes.unplanned),
+    "fp8": _fp8,
+    "mxfp8": _fp8,
+    "compressed_tensors": _compressed,
+    "w4afp8": _w4afp8,
+    "gptq_marlin": lambda _, settings: schemes.gptq(settings),
+    "awq_marlin": lambda _, settings: schemes.awq(settings),
+    "moe_wna16": lambda _, settings: schemes.wna16(settings),
+}
 
 
-# By the exact name of the layer's scheme, or else of its method: words of int32 do not tell their order,
-# and a subclass may mean something else by them.
-_SCHEMES: dict[str, Scheme | Callable[[FusedMoE, Any], Scheme]] = {
-    "UnquantizedFusedMoEMethod": Scheme("dense"),
-    "Fp8MoEMethod": _fp8,
-    "ModelOptFp8MoEMethod": _modelopt("fp8"),
-    "CompressedTensorsW8A8Fp8MoE": Scheme("fp8"),
-    "ModelOptNvFp4FusedMoEMethod": _modelopt("nvfp4"),
-    "CompressedTensorsW4A4Nvfp4MoE": Scheme("nvfp4"),
-    "CompressedTensorsW4A16Nvfp4MoE": Scheme("nvfp4"),
-    "Mxfp4MoEMethod": _mxfp4,
-    "CompressedTensorsW4A16Mxfp4MoE": _mxfp4,
-    "W8A8Int8MoEMethod": Scheme("int8", precision="int8"),
-    "CompressedTensorsWNA16MoE": lambda _, scheme: schemes.transposed(scheme),
-    "CompressedTensorsWNA16TritonMoE": lambda _, scheme: schemes.transposed(scheme),
-    "CompressedTensorsW4AFP8MoE": lambda _, scheme: schemes.compressed(scheme),
-    "W4AFp8MoEMethod": _w4afp8,
-    "GPTQMarlinMoEMethod": lambda _, method: schemes.gptq(method),  # until it creates its weights
-    "GPTQMarlinMoEScheme": lambda _, scheme: schemes.gptq(scheme),
-    "AWQMoEScheme": lambda _, scheme: schemes.awq(scheme),
-    "MoeWNA16Method": lambda _, method: schemes.wna16(method),
+def plan(layer: FusedMoE, method: FusedMoEMethodBase) -> Scheme | None:
+    """From the settings alone. None if the tensors are to tell."""
+    owner, settings = layer.scheme or method, schemes.settings(layer, method)
+    for each in (method, owner):
+        schemes.check_origin(stock_class(each), "sglang.srt.layers.quantization.")
+    if isinstance(method, UnquantizedFusedMoEMethod):
+        return Scheme("dense")
+    if (name := settings.get_name()) not in _PLANS:
+        raise Unserved(f"{name} weights in {type(owner).__name__}")
+    return _PLANS[name](owner, settings)
+
+
+def _mxfp4(layer: FusedMoE, settings: Any) -> Scheme:
+    look_up = optional(settings, "_get_moe_scheme_dict")  # of compressed-tensors
+    declared = schemes.declared(look_up and look_up(layer, layer.layer_name).get("input_activations"))
+    if optional(settings, "is_dsv4_fp4_experts"):  # alone among FP4 experts in an fp8 checkpoint
+        declared = "fp8"
+    precision = _USERS_PRECISIONS.get(get_exec().moe.flashinfer_mxfp4_moe_precision, declared)
+    is_signed = any(parameter.dtype == torch.int8 for parameter in layer.parameters(recurse=False))
+    return Scheme("mxfp4", packings.SIGNED_BYTES if is_signed else {}, precision)
+
+
+# For each format that the tensors tell.
+_SCHEMES: dict[str, Callable[[FusedMoE, Any], Scheme]] = {
+    "fp8": lambda *_: Scheme("fp8"),
+    "nvfp4": lambda *_: Scheme("nvfp4"),
+    "int8": lambda *_: Scheme("int8", precision="int8"),
+    "mxfp8": lambda *_: Scheme("mxfp8", precision="fp8"),
+    "mxfp4": _mxfp4,
 }
 
 
 def scheme(layer: FusedMoE, method: FusedMoEMethodBase) -> Scheme:
-    owner = layer.scheme or method
-    if (entry := _SCHEMES.get(type(owner).__name__)) is None:
-        raise Unserved(f"the weight format of {type(owner).__name__}")
-    found = entry if isinstance(entry, Scheme) else entry(layer, owner)
+    """Of a layer whose weights are created, and not yet processed."""
+    planned, settings = plan(layer, method), schemes.settings(layer, method)
+    format = schemes.held_format(layer, planned)
+    found = planned or _SCHEMES[format](layer, settings)
     is_rewritten = found.packing or found.variant or optional(method, "use_mxfp8")
-    if is_rewritten and (load_format := get_model().load_format) in _PROCESSED_LOADS:
-        raise Unserved(f"{found.format} weights under --load-format {load_format}")
+    load_format, is_serialized = (
+        get_model().load_format,
+        optional(settings, f"is_checkpoint_{format}_serialized"),
+    )
+    check_obstacles(
+        {
+            f"quantisation to {format} by SGLang's loader": not planned and is_serialized is False,
+            "nvfp4 with AWQ's input scales": not planned and optional(settings, "is_awq"),
+            f"{format} weights under --load-format {load_format}": is_rewritten
+            and load_format in _PROCESSED_LOADS,
+        }
+    )
     return found

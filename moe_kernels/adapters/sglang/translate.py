@@ -2,6 +2,7 @@
 
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.moe_runner.base import MoeRunnerConfig
+from sglang.srt.layers.quantization.modelopt_quant import ModelOptNvFp4FusedMoEMethod
 from sglang.srt.runtime_context import get_device
 from torch import nn
 
@@ -11,7 +12,7 @@ from ..serving.groups import repeats
 from ..serving.options import optional
 from ..serving.policy import Unserved
 from ..serving.schemes import Scheme
-from . import known
+from . import activations, known
 from .parameters import Parameters
 
 _SCALING_OFF_CUDA = ("deepseek_v2", "glm4_moe", "glm4_moe_lite", "minicpm5")  # modules of sglang.srt.models
@@ -29,18 +30,18 @@ def check_layer(layer: FusedMoE) -> None:
 
 
 def check_scheme(scheme: Scheme, layer: FusedMoE) -> None:
-    group_repeats(scheme, layer)
     if _is_interleaved(layer.moe_runner_config):
         scheme.check_interleaved()
 
 
-def group_repeats(scheme: Scheme, layer: FusedMoE) -> int:
+def group_repeats(planned: Scheme | None, layer: FusedMoE) -> int:
     shard = layer.intermediate_size_per_partition
-    return repeats(scheme, layer.hidden_size, shard * layer.moe_tp_size, shard)
+    return repeats(planned, layer.hidden_size, shard * layer.moe_tp_size, shard)
 
 
 def _is_interleaved(config: MoeRunnerConfig) -> bool:
-    return bool(config.gate_up_interleaved and config.gemm1_alpha is not None)
+    """The flag is on by default, and counts only under gpt-oss's gate."""
+    return bool(config.gate_up_interleaved and activation(config).name == "swiglu_oai")
 
 
 def parameters(layer: FusedMoE, scheme: Scheme) -> tuple[Parameters, Parameters]:
@@ -48,25 +49,20 @@ def parameters(layer: FusedMoE, scheme: Scheme) -> tuple[Parameters, Parameters]
     owner, interleaved = layer.scheme or layer.quant_method, _is_interleaved(layer.moe_runner_config)
     up = optional(owner, "weight_block_size") if scheme.has_block_grid else None
     down = up and (optional(owner, "w2_weight_block_size") or up)
-    if type(owner).__name__ == "ModelOptNvFp4FusedMoEMethod":  # for the others, Inkling reorders as it loads
+    if isinstance(owner, ModelOptNvFp4FusedMoEMethod):  # for the others, Inkling reorders as it loads
         interleaved = interleaved or bool(optional(layer, "inference_moe_w13_interleaved"))
     w13 = Parameters(layer, "w13", scheme, block=up and tuple(up), interleaved=interleaved)
     return w13, Parameters(layer, "w2", scheme, block=down and tuple(down))
 
 
 def activation(config: MoeRunnerConfig) -> Activation:
-    name, gated = config.activation, config.is_gated
-    alpha, clamp = config.gemm1_alpha, config.gemm1_clamp_limit
-    if (name, gated) == ("silu", True):
-        if alpha is not None and clamp and config.gemm1_beta in (None, 1):
-            return Activation("swiglu_oai", alpha=alpha, limit=clamp)
-        if alpha is None and clamp is None:  # a clamp without alpha comes after the SiLU, and ours before
-            return Activation("silu", limit=config.swiglu_limit)
-    plain = alpha is None and clamp is None and config.swiglu_limit is None
-    if plain and name in (("gelu", "gelu_tanh") if gated else ("silu", "gelu", "relu2")):
-        return Activation(name, gated=gated)
-    raise Unserved(
-        f"the {'gated' if gated else 'ungated'} activation {name} with alpha {alpha} and clamp {clamp}"
+    return activations.activation(
+        config.activation,
+        gated=config.is_gated,
+        alpha=config.gemm1_alpha,
+        beta=config.gemm1_beta,
+        clamp=config.gemm1_clamp_limit,
+        limit=config.swiglu_limit,
     )
 
 

@@ -26,13 +26,21 @@ def attach() -> None:
     stock_finalize = loading.finalize_model_weights
 
     @functools.wraps(stock_init)
-    def init(layer: RoutedExperts, layer_name: str, *args: Any, **kwargs: Any) -> None:
+    def init(
+        layer: RoutedExperts, layer_name: str, params_dtype: Any, moe_config: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        """Only its tensors show what a layer holds, so one that we leave is built a second time."""
+        args = (layer, layer_name, params_dtype, moe_config, *args)
+        untouched = dict(vars(layer)), dict(vars(moe_config))
         try:
-            known.ARGUMENTS.check_call(stock_init, layer, layer_name, *args, **kwargs)
+            known.ARGUMENTS.check_call(stock_init, *args, **kwargs)
+            stock_init(*args, **kwargs)
         except Unserved as reason:
+            layer.__dict__, moe_config.__dict__ = untouched  # our attempt may have padded the sizes
             decline(layer, layer_name, reason)
-        stock_init(layer, layer_name, *args, **kwargs)
-        if isinstance(layer.quant_method, Method):
+        if hasattr(layer, REASON):
+            stock_init(*args, **kwargs)
+        elif isinstance(layer.quant_method, Method):
             layer.quant_method.note_construction(layer)
 
     @functools.wraps(stock_method)
@@ -43,20 +51,12 @@ def attach() -> None:
 
         if hasattr(layer, REASON):
             return stock_method(layer, *args, **kwargs)
-        untouched, config = dict(vars(layer.moe_config)), get_current_vllm_config()
-        try:
-            translate.check_layer(layer, config)
-            with probing("the checkpoint's method"):
+        translate.check_layer(layer, get_current_vllm_config())
+        with probing("the checkpoint's method"):
+            method = without_kernel()
+            if schemes.plan(layer, method) is None and translate.pad_to_whole_blocks(method):
                 method = without_kernel()
-                scheme = schemes.scheme(layer, method, type(method), config)
-                translate.check_scheme(scheme, layer.moe_config)
-                if translate.pad_to_whole_blocks(method, scheme):
-                    method = without_kernel()
-            known.METHOD.check_overrides(type(method), FusedMoEMethodBase)
-        except Unserved as reason:
-            decline(layer, layer.layer_name, reason)
-            vars(layer.moe_config).update(untouched)  # our attempt may have padded it
-            return stock_method(layer, *args, **kwargs)
+        known.METHOD.check_overrides(type(method), FusedMoEMethodBase)
         take_over(method, Method)
         return method
 

@@ -1,4 +1,4 @@
-"""Every option and hook of vLLM's MoE layer. A test fails if the tested version has another."""
+"""Every option and hook of vLLM's MoE layer. A test fails if a tested version has another."""
 
 from ..serving.options import Known
 
@@ -15,15 +15,17 @@ CONFIG = Known(
     "FusedMoEConfig",
     honoured="""num_experts experts_per_token hidden_dim hidden_dim_unpadded intermediate_size_per_partition
         activation moe_parallel_config in_dtype moe_backend has_bias is_lora_enabled has_hash_routing
-        require_decomposed_backend swiglu_limit swiglu_alpha swiglu_beta qat_activation_key""",
-    # Sizes that the tensors repeat; the loader's and the runner's; hints for vLLM's own kernels; the
-    # parameters of an activation and of a deferral that we decline.
+        require_decomposed_backend swiglu_limit swiglu_alpha swiglu_beta
+        activation_situ_beta activation_situ_linear_beta""",
+    # Sizes that the tensors repeat; the loader's and the runner's; hints for vLLM's own kernels; a
+    # rounding of the activations, which we may spare them; the parameter of a deferral that we decline.
     harmless="""intermediate_size intermediate_size_per_partition_unpadded num_local_experts
         num_logical_experts device router_logits_dtype
         shared_expert_prefix tp_shard_with_padding skip_final_all_reduce elastic_ep_max_dp_size
         routing_method intermediate_pad max_num_tokens max_capture_size is_fused_shared_expert_requested
-        activation_situ_beta activation_situ_linear_beta defer_moe_finalize_max_num_tokens""",
-    lacking="_defer_moe_finalize rocm_aiter_fmoe_enabled use_mxfp4_w4a4_dsv4",
+        qat_activation_key defer_moe_finalize_max_num_tokens""",
+    lacking="""_defer_moe_finalize rocm_aiter_fmoe_enabled use_mxfp4_w4a4_dsv4
+        require_partial_expert_execution require_routing_replay_capture""",
 )
 PARALLEL = Known(
     "FusedMoEParallelConfig",
@@ -41,7 +43,7 @@ METHOD = Known(
     harmless="""maybe_roundup_sizes uses_weight_scale_2_pattern requires_device_loading uses_meta_device
         skip_forward_padding has_unpadded_output method_name
         supports_internal_mk mk_can_overlap_shared_experts topk_indices_dtype
-        embedding tie_weights dequantize_weight""",
+        embedding tie_weights dequantize_weight supports_expert_substitution""",
 )
 # With anything unknown on it, vLLM's router stays in use.
 ROUTER = Known(

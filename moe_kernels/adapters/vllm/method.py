@@ -16,10 +16,8 @@ from vllm.v1.worker.workspace import current_workspace_manager, is_workspace_man
 from ...spec.routing import Routing
 from ..serving.experts import ServedExperts
 from ..serving.groups import refined
-from ..serving.hooks import stock_class
 from ..serving.options import attributes
-from ..serving.policy import Unserved
-from ..serving.schemes import Scheme
+from ..serving.policy import Unserved, probing
 from . import fallback, known, schemes, translate
 from .modular import MoeKernelsExperts
 
@@ -41,8 +39,9 @@ class Method(FusedMoEMethodBase):
 
     def create_weights(self, layer: RoutedExperts, **sizes: Any) -> None:
         self._config, self._sizes = get_current_vllm_config(), sizes
-        scheme = self._scheme(layer)
-        with refined(scheme, translate.group_repeats(scheme, self.moe), sizes) as arguments:
+        planned = schemes.plan(layer, self)
+        count = translate.group_repeats(planned, self.moe)
+        with probing("the checkpoint's method"), refined(planned, count, sizes) as arguments:
             super().create_weights(layer, **arguments)
         if self.moe.hidden_dim != self.moe.hidden_dim_unpadded:  # for a dispatcher; no loader writes there
             for name, parameter in layer.named_parameters(recurse=False):
@@ -59,16 +58,13 @@ class Method(FusedMoEMethodBase):
         for owner, names in zip((layer, self), self._born_with, strict=True):
             known.ADDITIONS.check_additions(owner, names)
         translate.check_layer(layer, self._config)
-        translate.check_scheme(self._scheme(layer), self.moe)
         self.served = self._translate(layer)
-        self.served.check(layer, harmless=("e_score_correction_bias",))
-
-    def _scheme(self, layer: RoutedExperts) -> Scheme:
-        return schemes.scheme(layer, self, stock_class(self), self._config)
+        self.served.check_values(layer)
 
     def _translate(self, layer: RoutedExperts) -> ServedExperts:
-        scheme = self._scheme(layer)
-        return ServedExperts(
+        scheme = schemes.scheme(layer, self, self._config)
+        translate.check_scheme(scheme, self.moe)
+        served = ServedExperts(
             *translate.parameters(layer, self, scheme),
             name=layer.layer_name,
             dtype=self.moe.in_dtype,
@@ -77,6 +73,8 @@ class Method(FusedMoEMethodBase):
             weight_input=layer.apply_router_weight_on_input,
             batch_invariant=envs.VLLM_BATCH_INVARIANT,
         )
+        served.check_names(layer, harmless=("e_score_correction_bias",))
+        return served
 
     def get_fused_moe_quant_config(self, layer: RoutedExperts) -> FusedMoEQuantConfig:
         """Empty, so that no dispatcher quantises the tokens."""

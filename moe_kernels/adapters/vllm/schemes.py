@@ -1,4 +1,8 @@
-"""What the weights of each of vLLM's methods mean, and to what their activations may be rounded."""
+"""What a layer's weights mean in vLLM, and to what their activations may be rounded.
+
+The tensors tell the format wherever they can. Packed integers and quantisation while loading are told by the
+settings, which are there before the weights are.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -10,85 +14,104 @@ from vllm.config import VllmConfig
 from vllm.config.quantization import layer_target_spec_scope, user_activation_override
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import UnquantizedFusedMoEMethod
+from vllm.model_executor.layers.quantization.online.base import _ONLINE_MOE_METHODS
+from vllm.model_executor.layers.quantization.online.moe_base import OnlineMoEMethodBase
+from vllm.model_executor.layers.quantization.utils import quant_utils as keys
 
-from ...formats import nvfp4, traits
+from ...formats import traits
 from ..serving import schemes
+from ..serving.hooks import stock_class
 from ..serving.options import optional
 from ..serving.policy import Unserved, check_obstacles
 from ..serving.schemes import Scheme
 
 _PRECISIONS = {torch.float8_e4m3fn: "fp8", torch.int8: "int8", torch.uint8: "fp4"}  # by a QuantKey's dtype
-_SIZING = {"__init__", "maybe_roundup_sizes"}  # all that a subclass may define, and mean what its base does
+_ONLINE = {
+    keys.kFp8StaticTensorSym: schemes.online("fp8-tensor"),
+    keys.kFp8Static128BlockSym: schemes.online("fp8-block"),
+    keys.kFp8StaticChannelSym: schemes.online("fp8-channel"),
+    keys.kMxfp8Static: schemes.online("mxfp8", "fp8"),
+    keys.kInt8StaticChannelSym: schemes.online("int8-channel"),  # `int8_per_channel_weight_only`
+}
+
+
+def _compressed(_: RoutedExperts, method: Any) -> Scheme | None:
+    return schemes.compressed(method) if optional(method, "packed_factor") else None
+
+
+def _gptq(layer: RoutedExperts, method: Any) -> Scheme:
+    """This method creates biases whether or not the checkpoint has any."""
+    scheme = schemes.gptq(method.quant_config)
+    return dataclasses.replace(scheme, spare=scheme.spare + ("bias",) * (not layer._loaded_expert_biases))
+
+
+# By the name of the checkpoint's quantisation. Under others, such as Quark's, tensors that look the same may
+# hold rotated or reordered values.
+_PLANS: dict[str, Callable[[RoutedExperts, Any], Scheme | None]] = {
+    **dict.fromkeys(("fp8", "deepseek_v4_fp8", "mxfp4", "gpt_oss_mxfp4"), schemes.unplanned),
+    **dict.fromkeys(("modelopt", "modelopt_fp4", "modelopt_mxfp8", "modelopt_mixed"), schemes.unplanned),
+    "compressed-tensors": _compressed,
+    "w4afp8": _compressed,  # converted as it loads
+    "auto_gptq": _gptq,
+    "auto_awq": lambda _, method: schemes.awq(method.quant_config),
+    "moe_wna16": lambda _, method: schemes.wna16(method.quant_config),
+}
+
+
+def plan(layer: RoutedExperts, method: FusedMoEMethodBase) -> Scheme | None:
+    """From the settings alone. None if the tensors are to tell."""
+    schemes.check_origin(kind := stock_class(method), "vllm.model_executor.layers.")
+    check_obstacles(
+        {
+            "a quantised checkpoint that is quantised again": optional(method, "requantization_source"),
+            "quantisation while loading under VLLM_RELOAD_MODE=direct": "create_weights" in vars(method),
+        }
+    )
+    if isinstance(method, UnquantizedFusedMoEMethod):
+        return Scheme("dense")
+    if isinstance(method, OnlineMoEMethodBase):
+        key = next((key for key, registered in _ONLINE_MOE_METHODS.items() if registered is kind), None)
+        if key not in _ONLINE:
+            raise Unserved(f"quantisation while loading by {kind.__name__}")
+        return _ONLINE[key]
+    name = schemes.settings(layer, method).get_name()
+    if name not in _PLANS:
+        raise Unserved(f"{name} weights in {kind.__name__}")
+    return _PLANS[name](layer, method)
 
 
 def _precision(key: Any) -> str:
     return _PRECISIONS.get(key.dtype, "16bit") if key is not None and key.symmetric else "16bit"
 
 
-def _compressed(format: str) -> Callable[[RoutedExperts, Any], Scheme]:
-    """These methods keep nothing of the checkpoint's declaration."""
-
-    def scheme(layer: RoutedExperts, _: Any) -> Scheme:
-        look_up = optional(layer.quant_config, "get_scheme_dict")
-        found = look_up and look_up(layer, f"{layer.layer_name}.0.{layer.ckpt_down_proj_name}")
-        return Scheme(format, precision=schemes.declared(found and found.get("input_activations")))
-
-    return scheme
+def _declared(layer: RoutedExperts, otherwise: str) -> str:
+    """Most methods for compressed-tensors keep nothing of the checkpoint's declaration."""
+    if (look_up := optional(layer.quant_config, "get_scheme_dict")) is None:
+        return otherwise
+    found = look_up(layer, f"{layer.layer_name}.0.{layer.ckpt_down_proj_name}")
+    return schemes.declared(found and found.get("input_activations"))
 
 
-def _nvfp4(_: RoutedExperts, method: Any) -> Scheme:
-    if (group := (optional(method, "quant_config") or method).group_size) != nvfp4.GROUP:
-        raise Unserved(f"nvfp4 in groups of {group}")
+def _for_nvfp4(_: RoutedExperts, method: Any) -> None:
     if envs.VLLM_STRICT_QUANT_SCHEME and not method.use_a16:
         raise Unserved("fp4 activations, on which VLLM_STRICT_QUANT_SCHEME insists")
-    if method.moe.qat_activation_key is not None:  # MiniMax M3 sets it in every format, for this one
-        raise Unserved("activations rounded as in training")
-    return Scheme("nvfp4")
 
 
-def _mxfp4(_: RoutedExperts, method: Any) -> Scheme:
-    return Scheme("mxfp4", precision=_precision(optional(method, "activation_key")))
+def _for_int8(layer: RoutedExperts, method: Any) -> str:
+    if (weights := optional(method, "weight_quant")) and weights.num_bits != 8:
+        raise Unserved(f"weights of {weights.num_bits} bits, one to a byte")
+    return _declared(layer, "16bit")
 
 
-def _gptq(layer: RoutedExperts, method: Any) -> Scheme:
-    """This method creates biases whether or not the checkpoint has any."""
-    scheme = schemes.gptq(method)
-    return dataclasses.replace(scheme, spare=scheme.spare + ("bias",) * (not layer._loaded_expert_biases))
-
-
-# By exact name: words of int32 do not tell their order, and a subclass may mean something else by them.
-_SCHEMES: dict[str, Scheme | Callable[[RoutedExperts, Any], Scheme]] = {
-    "UnquantizedFusedMoEMethod": Scheme("dense"),
-    "Fp8MoEMethod": Scheme("fp8"),
-    "ModelOptFp8MoEMethod": Scheme("fp8"),
-    "CompressedTensorsW8A8Fp8MoEMethod": Scheme("fp8"),
-    "ModelOptNvFp4FusedMoE": _nvfp4,
-    "CompressedTensorsW4A4Nvfp4MoEMethod": _nvfp4,
-    "GptOssMxfp4MoEMethod": _mxfp4,
-    "Mxfp4MoEMethod": _mxfp4,
-    "CompressedTensorsW4A8Mxfp4MoEMethod": _mxfp4,
-    "CompressedTensorsW4A4Mxfp4MoEMethod": _compressed("mxfp4"),
-    "ModelOptMxFp8FusedMoE": Scheme("mxfp8", precision="fp8"),
-    "CompressedTensorsW8A8Mxfp8MoEMethod": _compressed("mxfp8"),
-    "CompressedTensorsW8A8Int8MoEMethod": _compressed("int8"),
-    "CompressedTensorsWNA16MoEMethod": lambda _, method: schemes.compressed(method),
-    "CompressedTensorsW4A8Fp8MoEMethod": lambda _, method: schemes.compressed(method),  # `w4afp8` too
-    "AutoGPTQMoEMethod": _gptq,
-    "AutoAWQMoEMethod": lambda _, method: schemes.awq(method),
-    "MoeWNA16Method": lambda _, method: schemes.wna16(method),
-    "Fp8PerTensorOnlineMoEMethod": schemes.online("fp8-tensor"),
-    "Fp8PerBlockOnlineMoEMethod": schemes.online("fp8-block"),
-    "Fp8PtpcOnlineMoEMethod": schemes.online("fp8-channel"),
-    "Mxfp8OnlineMoEMethod": schemes.online("mxfp8", "fp8"),
-    "Int8OnlineMoEMethod": schemes.online("int8-channel"),  # `int8_per_channel_weight_only`
+# The precision of the activations, for each format that the tensors tell.
+_DECLARED: dict[str, Callable[[RoutedExperts, Any], str | None]] = {
+    "fp8": lambda *_: None,
+    "nvfp4": _for_nvfp4,
+    "int8": _for_int8,
+    "mxfp8": lambda layer, _: _declared(layer, "fp8"),
+    "mxfp4": lambda layer, method: _declared(layer, _precision(optional(method, "activation_key"))),
 }
-
-
-def _name(kind: type) -> str:
-    defined = {name for name, value in vars(kind).items() if hasattr(value, "__get__")}
-    if kind.__name__ not in _SCHEMES and len(kind.__bases__) == 1 and defined <= _SIZING:
-        return _name(kind.__bases__[0])
-    return kind.__name__
 
 
 def _users_precision(layer: RoutedExperts, config: VllmConfig) -> str | None:
@@ -101,20 +124,14 @@ def _users_precision(layer: RoutedExperts, config: VllmConfig) -> str | None:
     return _precision(key) if is_given else None
 
 
-def scheme(layer: RoutedExperts, method: FusedMoEMethodBase, kind: type, config: VllmConfig) -> Scheme:
-    """`kind` is the class that vLLM gave the method."""
-    if (entry := _SCHEMES.get(_name(kind))) is None:
-        raise Unserved(f"the weight format of {kind.__name__}")
-    found = entry if isinstance(entry, Scheme) else entry(layer, method)
+def scheme(layer: RoutedExperts, method: FusedMoEMethodBase, config: VllmConfig) -> Scheme:
+    """Of a layer whose weights are created, and not yet processed."""
+    planned = plan(layer, method)
+    format = schemes.held_format(layer, planned)
+    found = planned or Scheme(format, precision=_DECLARED[format](layer, method))
     precision = _users_precision(layer, config) or found.precision
     # A precision is a permission to us. Only the format's default is what our kernels always do.
-    is_optional = precision not in (None, "16bit", traits(found.format).default_precision)
-    check_obstacles(
-        {
-            f"{precision} activations, on which VLLM_STRICT_QUANT_SCHEME insists": is_optional
-            and envs.VLLM_STRICT_QUANT_SCHEME,
-            "a quantised checkpoint that is quantised again": optional(method, "requantization_source"),
-            "quantisation while loading under VLLM_RELOAD_MODE=direct": "create_weights" in vars(method),
-        }
-    )
+    is_optional = precision not in (None, "16bit", traits(format).default_precision)
+    if is_optional and envs.VLLM_STRICT_QUANT_SCHEME:
+        raise Unserved(f"{precision} activations, on which VLLM_STRICT_QUANT_SCHEME insists")
     return dataclasses.replace(found, precision=precision)

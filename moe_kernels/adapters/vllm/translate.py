@@ -15,16 +15,16 @@ from ...spec.routing import Routing
 from ..serving.experts import check_limits
 from ..serving.groups import repeats
 from ..serving.options import attributes, optional
-from ..serving.policy import Unserved, check_obstacles
+from ..serving.policy import check_obstacles
 from ..serving.schemes import Scheme
-from . import known
+from . import activations, known
 from .parameters import Parameters
 
 # Exact names: a subclass may compute something else.
 _LAYERS = ("RoutedExperts", "GptOssRoutedExperts")
 _ROUTERS = ("FusedTopKRouter", "FusedTopKBiasRouter", "GroupedTopKRouter", "CPURouter")
-_GATED = ("silu", "gelu", "gelu_tanh")
-_PLAIN_ACTIVATIONS = (*_GATED, *(f"{name}_no_mul" for name in (*_GATED, "relu2")))
+_SCORINGS = ("softmax", "sigmoid", "sqrtsoftplus")
+_MX_BLOCK = [1, 32]
 
 
 def check_layer(layer: RoutedExperts, config: VllmConfig) -> None:
@@ -44,6 +44,7 @@ def check_layer(layer: RoutedExperts, config: VllmConfig) -> None:
         "--monokernel": config.kernel_config.monokernel,
         "weights that the cache daemon has laid out": config.load_config.load_format == "ipc_cache"
         and torch.get_default_device().type == "meta",
+        "weights shared with another engine": optional(config, "model_share_config") is not None,
     }
     for name in ("activation", "swiglu_limit", "swiglu_alpha", "swiglu_beta"):  # vLLM's kernels read either
         differs = getattr(layer, name) not in (None, getattr(moe, name))
@@ -61,23 +62,22 @@ def slots(layer: RoutedExperts) -> int:
 
 
 def check_scheme(scheme: Scheme, moe: FusedMoEConfig) -> None:
-    group_repeats(scheme, moe)
     if _is_interleaved(moe):
         scheme.check_interleaved()
 
 
-def group_repeats(scheme: Scheme, moe: FusedMoEConfig) -> int:
-    return repeats(scheme, moe.hidden_dim, moe.intermediate_size, moe.intermediate_size_per_partition)
+def group_repeats(planned: Scheme | None, moe: FusedMoEConfig) -> int:
+    return repeats(planned, moe.hidden_dim, moe.intermediate_size, moe.intermediate_size_per_partition)
 
 
 def _is_interleaved(moe: FusedMoEConfig) -> bool:
-    return bool(moe.activation.value == "swigluoai")
+    return bool(moe.activation.value == activations.INTERLEAVING)
 
 
-def pad_to_whole_blocks(method: FusedMoEMethodBase, scheme: Scheme) -> bool:
+def pad_to_whole_blocks(method: FusedMoEMethodBase) -> bool:
     """Pads a shard that cuts through fp8 blocks, unless vLLM refines their grid. If true, build anew."""
     block = optional(method, "weight_block_size")
-    if not scheme.has_block_grid or block is None or optional(method, "weight_scale_refine") is not None:
+    if block is None or list(block) == _MX_BLOCK or optional(method, "weight_scale_refine") is not None:
         return False
     return pad_tp_shard_to_weight_blocks(method.moe, block)
 
@@ -93,18 +93,14 @@ def parameters(
 
 
 def activation(moe: FusedMoEConfig) -> Activation:
-    name, limit = moe.activation.value, moe.swiglu_limit
-    alpha, beta = 1.0 if moe.swiglu_alpha is None else moe.swiglu_alpha, moe.swiglu_beta or 0.0
-    if name == "swigluoai":
-        return Activation("swiglu_oai")
-    if name == "swigluoai_uninterleave" and beta == 1 and limit:
-        return Activation("swiglu_oai", alpha=alpha, limit=limit)
-    if (alpha, beta) == (1, 0):
-        if name in ("silu", "swigluoai_uninterleave") and limit:
-            return Activation("silu", limit=limit)
-        if name in _PLAIN_ACTIVATIONS and limit is None:
-            return Activation(name.removesuffix("_no_mul"), gated=moe.activation.is_gated)
-    raise Unserved(f"the activation {name} with alpha {alpha}, beta {beta} and limit {limit}")
+    return activations.activation(
+        moe.activation.value,
+        limit=moe.swiglu_limit,
+        alpha=moe.swiglu_alpha,
+        beta=moe.swiglu_beta,
+        gate_cap=moe.activation_situ_beta,
+        up_cap=moe.activation_situ_linear_beta,
+    )
 
 
 def _follows_layer(router: FusedMoERouter, layer: RoutedExperts) -> bool:
@@ -129,7 +125,7 @@ def routing(layer: RoutedExperts, router: FusedMoERouter, config: VllmConfig) ->
     moe, bias = layer.moe_config, layer.e_score_correction_bias
     needs_router = (
         type(router).__name__ not in _ROUTERS
-        or layer.scoring_func not in ("softmax", "sigmoid")
+        or layer.scoring_func not in _SCORINGS
         or layer.custom_routing_function is not None
         or not _follows_layer(router, layer)
         or moe.has_hash_routing
@@ -145,7 +141,8 @@ def routing(layer: RoutedExperts, router: FusedMoERouter, config: VllmConfig) ->
     # Where vLLM's routers disagree with the recipe or with each other, theirs is the answer.
     uneven_groups = rest or size < 2 or size * top_groups < layer.top_k or top_groups > groups
     scale_ignored = layer.routed_scaling_factor != 1 and bias is None and not layer.use_grouped_topk
-    if uneven_groups or scale_ignored:
+    is_deepseek_v4 = bias is not None and layer.renormalize and not layer.use_grouped_topk
+    if uneven_groups or scale_ignored or (layer.scoring_func == "sqrtsoftplus" and not is_deepseek_v4):
         return None
     return Routing(
         layer.top_k,
