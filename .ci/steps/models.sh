@@ -1,6 +1,7 @@
 #!/bin/sh
 # A real model from the hub, files from the quantisers' own packers, Inductor, and four gloo ranks. Then the
 # Transformers adapter: beside PEFT and Accelerate, and on a later Transformers, which has more options.
+# That release also has more architectures for from_pretrained.
 set -eu
 packers=$(mktemp -d) wrappers=$(mktemp -d) later=$(mktemp -d)
 trap 'rm -rf "$packers" "$wrappers" "$later"' EXIT
@@ -22,7 +23,7 @@ PYTHONPATH="$packers:$wrappers" pytest -q -m 'slow and not gpu' tests/models/tes
 adapter=$!
 # That release would otherwise fetch kernels from the hub for each model that it loads.
 USE_HUB_KERNELS=NO PYTHONPATH="$later:$packers:$wrappers" pytest -q -m 'not gpu' -k 'not inductor' \
-    tests/models/test_transformers_*.py || status=$?
+    tests/models/test_transformers_*.py tests/models/test_checkpoint_architectures.py || status=$?
 wait "$adapter" || status=$?
 wait "$real" || status=$?
 exit "$status"

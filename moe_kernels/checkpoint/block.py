@@ -9,13 +9,12 @@ import torch
 
 from ..common.checks import FLOATS
 from .description import ModelDescription
-from .families import BLOCKS, STEMS
 from .files import CheckpointError
 from .matrices import Matrix, entries_of
 from .shards import ModelTensors
 from .tensors import Entry
 
-Expert = tuple[list[Matrix], Matrix]  # gate and up, as one matrix or two; down
+Expert = tuple[list[Matrix], Matrix]  # w13, as one matrix or as gate and up; down
 _PACKED = ("qweight", "weight_packed")
 # What training and calibration leave behind, and the input scales of a router that stayed unquantised.
 _HARMLESS = re.compile(
@@ -36,38 +35,72 @@ class Block:
 
     def __init__(self, tensors: ModelTensors, model: ModelDescription, layer: int) -> None:
         self._tensors, self._model, self._family = tensors, model, model._family
+        family = model._family
         places = [
-            (f"{stem}{layer}.", f"{stem}{layer}.{block}", f"{stem}{layer}.{block}{router}")
-            for stem in STEMS
-            for block in self._family.blocks
-            for router in self._family.routers
+            (prefix, prefix + block, prefix + block + router)
+            for prefix in family.layer_prefixes(layer)
+            for block in family.blocks
+            for router in family.routers
         ]
-        if not (found := [place for place in places if f"{place[2]}.weight" in tensors]):
+        matrices = [name if name.endswith(family.kernels) else f"{name}.weight" for *_, name in places]
+        if not (found := [place for place, name in zip(places, matrices, strict=True) if name in tensors]):
             for name in tensors.under(tuple(f"{place[2]}.{end}" for place in places for end in _PACKED)):
                 raise tensors[name].error("a quantised router is not supported")
-            raise CheckpointError(f"{tensors.path}: has no tensor {places[0][2]}.weight")
+            raise CheckpointError(f"{tensors.path}: has no tensor {matrices[0]}")
         self.layer_prefix, self.prefix, self.router = found[0]
-        self._roots = tuple(self.layer_prefix + block for block in BLOCKS)
+        self.score_biases = [self.prefix + name for name in family.score_biases]
+        self._roots = tuple(self.layer_prefix + root for root in family.roots)
         self._names = [name for name in tensors.under(self._roots) if not _HARMLESS.fullmatch(name)]
+        # These may lie among the experts' matrices.
+        self._others = {*self.score_biases, *(self.layer_prefix + name for name in family.step_names)}
         self._used: set[str] = set()
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 
     def _under(self, prefix: str | tuple[str, ...]) -> list[str]:
-        return [name for name in self._names if name.startswith(prefix)]
+        """Without the score bias and the norms."""
+        return [name for name in self._names if name.startswith(prefix) and name not in self._others]
 
-    def unquantized(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
+    def first(self, names: Sequence[str]) -> str:
+        """The one that the files have, if any."""
+        return next((name for name in names if name in self), names[0])
+
+    def pass_over(self, names: Sequence[str]) -> list[Entry]:
+        """Counts those that the files have as used."""
+        self._used.update(names)
+        return [self._tensors[name] for name in names if name in self]
+
+    def unquantized(self, name: str, *shapes: tuple[int, ...]) -> torch.Tensor:
         entry = self._tensors[name]
-        if entry.shape != shape or entry.dtype not in FLOATS:
-            raise entry.error(
-                f"expected unquantised values of shape {list(shape)}, got {entry.dtype} {list(entry.shape)}"
-            )
+        if entry.shape not in shapes or entry.dtype not in FLOATS:
+            got = f"{entry.dtype} {list(entry.shape)}"
+            raise entry.error(f"expected unquantised values of shape {list(shapes[0])}, got {got}")
         self._used.add(name)
         return entry.read()
 
+    def ids(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
+        entry, experts = self._tensors[name], self._model.experts
+        if entry.shape != shape or entry.dtype not in (torch.int32, torch.int64):
+            raise entry.error(f"expected ids of shape {list(shape)}, got {entry.dtype} {list(entry.shape)}")
+        if (ids := entry.read()).min() < 0 or ids.max() >= experts:
+            raise entry.error(f"expected ids from 0 to {experts - 1}, got {ids.min()} to {ids.max()}")
+        self._used.add(name)
+        return ids
+
+    def matrix(self, module: str, n: int, k: int) -> Matrix:
+        entries = entries_of(self._tensors, self._names, module)
+        self._used.update(entry.name for entry in entries.values())
+        return Matrix(entries, n, k)
+
     def _expert(
-        self, prefix: str, names: list[str], projections: Sequence[str], width: int, **stacking: Any
+        self,
+        prefix: str,
+        names: list[str],
+        projections: Sequence[str],
+        hidden: int,
+        width: int,
+        **stacking: Any,
     ) -> Expert:
         """`names` are those of the tensors that must all belong to these projections."""
         *gate_up, down = (entries_of(self._tensors, names, prefix + name) for name in projections)
@@ -81,13 +114,15 @@ class Block:
         self._used.update(filter(_STRAY_INPUT_SCALE.fullmatch, names))
         if unknown := [name for name in names if name not in self._used]:
             raise self._tensors[unknown[0]].error("an unknown tensor among the experts' own")
-        halves, hidden = 2 // len(gate_up), self._model.hidden
-        facts: dict[str, Any] = {"halves": halves, "interleaved": self._family.interleaved and halves == 2}
+        halves = 2 if self._family.gated and len(gate_up) == 1 else 1
+        interleaved = halves == 2 and projections[0] == self._family.interleaved
+        facts: dict[str, Any] = {"halves": halves, "interleaved": interleaved}
         w13 = [Matrix(entries, halves * width, hidden, **facts, **stacking) for entries in gate_up]
         return w13, Matrix(down, hidden, width, **stacking)
 
     def _spelling(self, prefix: str, choices: Sequence[Sequence[str]]) -> Sequence[str]:
-        return next((names for names in choices if self._under(prefix + names[-1])), choices[0])
+        """The one of which the files have the most, so that an error names what is missing."""
+        return max(choices, key=lambda names: sum(bool(self._under(prefix + name)) for name in names))
 
     def _apart(self, experts: range) -> dict[int, Expert]:
         root, count = f"{self.prefix}experts.", self._model.experts
@@ -97,8 +132,9 @@ class Block:
                 own[number].append(name)
             elif number.isdecimal():
                 raise self._tensors[name].error(f"config.json says there are {count} experts")
-        projections, width = self._spelling(f"{root}0.", self._family.aparts), self._model.intermediate
-        found = {e: self._expert(f"{root}{e}.", own[str(e)], projections, width) for e in experts}
+        projections = self._spelling(f"{root}0.", self._family.aparts)
+        sizes = self._model.hidden, self._model.intermediate
+        found = {e: self._expert(f"{root}{e}.", own[str(e)], projections, *sizes) for e in experts}
         self._used.update(*own.values())  # the rest are other ranks' to check
         return found
 
@@ -107,11 +143,13 @@ class Block:
         projections = self._spelling(self.prefix, family.stacks)
         names = self._under(tuple(self.prefix + name.partition(".")[0] for name in projections))
         stacking = {"stacked": model.experts, "transposed": family.transposed}
-        (w13,), w2 = self._expert(self.prefix, names, projections, model.intermediate, **stacking)
+        w13, w2 = self._expert(self.prefix, names, projections, model.hidden, model.intermediate, **stacking)
         # Either stack may be square, but never both.
-        if family.either_order and not (w13.has_its_shape and w2.has_its_shape):
-            w13, w2 = (dataclasses.replace(matrix, transposed=not family.transposed) for matrix in (w13, w2))
-        return [w13], w2
+        if family.either_order and not all(matrix.has_its_shape for matrix in (*w13, w2)):
+            *w13, w2 = (
+                dataclasses.replace(matrix, transposed=not family.transposed) for matrix in (*w13, w2)
+            )
+        return w13, w2
 
     def routed(self, experts: range) -> dict[int, Expert]:
         if self._under(f"{self.prefix}experts.0."):
@@ -119,11 +157,14 @@ class Block:
         return dict.fromkeys(experts, self._stacked())
 
     def shared(self) -> Expert | None:
-        if (family := self._family).shared is None:
+        family, model = self._family, self._model
+        if not (prefixes := [self.layer_prefix + name for name in family.shared]):
             return None
-        own = self.layer_prefix + family.shared
-        if width := self._model.shared_intermediate:
-            return self._expert(own, self._under(own), family.shared_names, width)
+        own = next(filter(self._under, prefixes), prefixes[0])
+        if width := model.shared_intermediate:
+            names, hidden = self._spelling(own, family.shared_names), model._block_hidden
+            transposed = (own + names[0]).endswith(family.kernels)
+            return self._expert(own, self._under(own), names, hidden, width, transposed=transposed)
         if surplus := [name for name in self._under(own) if 0 not in self._tensors[name].shape]:
             raise self._tensors[surplus[0]].error("config.json says there is no shared expert")
         if family.shared_gate is not None:  # it has nothing to weigh
@@ -132,7 +173,7 @@ class Block:
 
     def check_all_used(self, *, experts_only: bool = False) -> None:
         roots = (f"{self.prefix}experts.",) if experts_only else self._roots
-        for name in self._under(roots):
+        for name in self._under(roots) if experts_only else self._names:
             if name not in self._used and not _is_harmless(entry := self._tensors[name]):
                 raise entry.error(
                     f"a tensor of the MoE block that {self._model.model_type} has no use for; "

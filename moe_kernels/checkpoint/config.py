@@ -1,6 +1,7 @@
 """Typed access to a JSON configuration, with errors that name the file and the key."""
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ class Config:
     path: Path
     values: dict[str, Any]
     asked: set[str] = field(default_factory=set)  # the keys that were read
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # which come before a caller's own
 
     @classmethod
     def read(cls, path: Path) -> "Config":
@@ -32,10 +34,15 @@ class Config:
         """A null counts as absent."""
         return self.values.get(key) is not None
 
+    def spelling(self, keys: Sequence[str]) -> str:
+        """Of keys that mean the same, the first that is set, or else has a default."""
+        known = [key for key in keys if key in self] or [key for key in keys if key in self.defaults]
+        return known[0] if known else " or ".join(keys)
+
     def get(self, key: str, kind: type, default: Any = _REQUIRED) -> Any:
         self.asked.add(key)
         if key not in self:
-            if default is _REQUIRED:
+            if (default := self.defaults.get(key, default)) is _REQUIRED:
                 raise self.error(f"{key} is missing")
             return default
         value: Any = self.values[key]

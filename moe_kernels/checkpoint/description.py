@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,18 +14,23 @@ from ..spec.activation import Activation
 from ..spec.projection import Projection
 from ..spec.routing import Routing
 from ..spec.weights import ExpertWeights, allocate
-from .families import FAMILIES, Family
+from .families import FAMILIES
+from .family import Family, Step
+from .recipe import Recipe
 from .schemes import Scheme, Schemes, precision_of
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class ModelDescription:
-    """The MoE layers of a model, which all have one shape."""
+    """The MoE layers of a model, which all have one shape.
+
+    Where their routings or activations differ, it gives those of most layers.
+    """
 
     model_type: str
     layers: tuple[int, ...]  # those with experts
     experts: int
-    hidden: int
+    hidden: int  # of the routed experts, which may run at a latent width
     intermediate: int
     shared_intermediate: int  # 0 without a shared expert
     dtype: torch.dtype
@@ -34,6 +40,28 @@ class ModelDescription:
     # Each way in which some layer is stored, the first quantised one first. By default `_schemes[0]` alone.
     _routed: tuple[Schemes, ...] = dataclasses.field(default=(), repr=False)
     _shared: tuple[Schemes, ...] = dataclasses.field(default=(), repr=False)
+    _recipes: Mapping[int, Recipe] | None = dataclasses.field(default=None, repr=False)  # by layer
+    _outer_hidden: int | None = dataclasses.field(default=None, repr=False)  # beside a latent width
+    # The values of the keys that the family's frame and router name.
+    _values: tuple[tuple[str, float], ...] = dataclasses.field(default=(), repr=False)
+
+    def _recipe(self, layer: int) -> Recipe:
+        """One layer's own routing and activation, and its shared expert's."""
+        if self._recipes is not None:
+            return self._recipes[layer]
+        return Recipe(self.routing, self.activation, self._family.shared_routing, self.activation)
+
+    @property
+    def _block_hidden(self) -> int:
+        """The width of the tokens, which the router and the shared expert see."""
+        return self._outer_hidden or self.hidden
+
+    @property
+    def _constants(self) -> dict[str, float]:
+        return dict(self._values)
+
+    def _taken(self, steps: tuple[Step, ...]) -> list[Step]:
+        return [step for step in steps if step.when is None or self._constants.get(step.when)]
 
     def _stored(self, *, shared: bool = False) -> tuple[Schemes, ...]:
         scheme = self._schemes[0] if self._schemes else None
@@ -59,9 +87,10 @@ class ModelDescription:
         """`w13` and `w2` with the shapes, dtypes and scale grids that loading gives, and no values."""
         experts, width = (1, self.shared_intermediate) if shared else (self.experts, self.intermediate)
         up, down = self._stored(shared=shared)[0]
+        hidden, gated = self._block_hidden if shared else self.hidden, self.activation.gated
         with torch.device(device):
-            w13 = allocate(self._projection(up, experts, 2 * width, self.hidden, gated=True))
-            return w13, allocate(self._projection(down, experts, self.hidden, width, gated=False))
+            w13 = allocate(self._projection(up, experts, (1 + gated) * width, hidden, gated=gated))
+            return w13, allocate(self._projection(down, experts, hidden, width, gated=False))
 
     def _projection(self, scheme: Scheme | None, experts: int, n: int, k: int, *, gated: bool) -> Projection:
         format = scheme.traits if scheme else dense.FORMAT
@@ -83,6 +112,6 @@ class ModelDescription:
             block=block,
             bias_dtype=self.dtype if self._family.biased else None,
             static_input=bool(scheme and scheme.static_input and "input_scale" in format.options),
-            interleaved=self._family.interleaved and gated,
+            interleaved=gated and self._family.interleaved is not None,
             **groups,
         )

@@ -15,7 +15,8 @@ _BEARS = re.compile(
 _HARMLESS = re.compile(
     r"loss|jitter|dropout|^output_router_logits$"  # training
     r"|^index|^mtp_|^vision_"  # sparse attention, the draft head and the image encoder
-    r"|experts_implementation|router_dtype$"  # which change only the rounding
+    r"|^dspark_|^audio_|^talker_"  # another draft head, and the other parts of a multimodal model
+    r"|experts_implementation|router_dtype$|fp32_combine$|^moe_norm_min$"  # which change only the rounding
     r"|^shared_moe_mode$"  # MiniMax states it with no shared expert
 )
 # Recipes of other families. Some loaders apply these to any model whose configuration has them.
@@ -29,6 +30,12 @@ def _is_off(value: Any) -> bool:
     return not any(value) if isinstance(value, list) else not value
 
 
+def _agrees(value: Any, implied: Any) -> bool:
+    """A list has an entry for each layer."""
+    entries = value if isinstance(value, list) else [value]
+    return all(entry == implied for entry in entries) or (_is_off(value) and _is_off(implied))
+
+
 def check_unread(config: Config, implied: dict[str, Any]) -> None:
     """`implied` is what the layer does, under each key by which some family says it.
 
@@ -37,14 +44,13 @@ def check_unread(config: Config, implied: dict[str, Any]) -> None:
     for key, value in config.values.items():
         if key in config.asked or value is None or not _BEARS.search(key) or _HARMLESS.search(key):
             continue
+        if _agrees(value, implied.get(key)):
+            continue
+        if _UNSUPPORTED.search(key):
+            raise config.error(f"{key} is {value!r:.80}, which is not supported for this model_type")
         if key in implied:
-            if value != implied[key] and not (_is_off(value) and _is_off(implied[key])):
-                config.warn(
-                    f"{key} is {value!r:.80}, but this model_type runs as if it were {implied[key]!r}"
-                )
-        elif not _is_off(value):
-            if _UNSUPPORTED.search(key):
-                raise config.error(f"{key} is {value!r:.80}, which is not supported for this model_type")
+            config.warn(f"{key} is {value!r:.80}, but this model_type runs as if it were {implied[key]!r}")
+        else:
             config.warn(
                 f"{key} is {value!r:.80}, which may bear on the experts but is unknown, so is ignored"
             )

@@ -1,9 +1,8 @@
 """One MoE layer of a published model."""
 
-import dataclasses
 import functools
 import itertools
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -11,11 +10,11 @@ from ..common.checks import FLOATS, check_choice
 from ..formats import dense
 from ..layer import FusedMoE
 from ..spec.partition import WHOLE, Part, cut_w2, cut_w13
-from ..spec.routing import Routing
 from ..spec.weights import ExpertWeights
+from .beside import Beside
 from .block import Block, Expert
 from .files import CheckpointError, ModelFiles, PathLike
-from .gates import AlwaysOn, Router
+from .frame import Frame, FramedMoE
 from .matrices import Matrix
 from .reading import read_description
 from .schemes import Scheme, Unsupported, Verdict, precision_of
@@ -25,6 +24,7 @@ from .targets import modules
 
 Device = torch.device | str
 Pair = tuple[ExpertWeights, ExpertWeights]
+Layer = TypeVar("Layer", bound=FusedMoE)
 
 
 class Checkpoint:
@@ -103,16 +103,6 @@ class Checkpoint:
         w2 = stack(downs, read_down, down_format, device, "down")
         return (w13, w2), precision_of((up, down))
 
-    def _router(
-        self, block: Block, name: str, experts: int, device: Device, dtype: torch.dtype, float32: bool
-    ) -> Router:
-        weight = block.unquantized(f"{name}.weight", (experts, self.model.hidden))
-        float32 = float32 or weight.dtype == torch.float32 != self.model.dtype  # kept so on purpose
-        dtype = torch.float32 if float32 else dtype
-        biased = self._family.biased or f"{name}.bias" in block
-        bias = block.unquantized(f"{name}.bias", (experts,)).to(device, dtype) if biased else None
-        return Router(weight.to(device, dtype), bias, float32=float32)
-
     def experts(self, layer: int, device: Device, dtype: torch.dtype) -> Pair:
         """`w13` and `w2` alone, in the checkpoint layout."""
         block = self._block(layer)
@@ -126,31 +116,44 @@ class Checkpoint:
     ) -> FusedMoE:
         """`part` of the routed experts, beside the whole of the router and any shared expert."""
         check_choice("dtype", dtype, (None, *FLOATS))
-        model, family, routing = self.model, self._family, self.model.routing
+        model, family = self.model, self._family
         number = model.layers[0] if layer is None else layer
-        block, experts = self._block(number), part.experts(model.experts)
+        block, experts, recipe = self._block(number), part.experts(model.experts), model._recipe(number)
         found, shared = block.routed(experts), block.shared()
         down = found[experts[0]][1]
         floats = dtype or (model.dtype if down.is_quantized else down.entries["data"].dtype)
-        router = self._router(block, block.router, model.experts, device, floats, family.float32_router)
-        if family.score_bias is not None:
-            bias = block.unquantized(block.prefix + family.score_bias, (model.experts,))
-            routing = dataclasses.replace(routing, bias=bias.to(device))
-        gate: Router | AlwaysOn = AlwaysOn()
-        if shared and family.shared_gate is not None:
-            gate = self._router(block, block.layer_prefix + family.shared_gate, 1, device, floats, False)
+        beside = Beside(block, model, self._declared.schemes, device, floats)
+        router, steps = beside.router(), beside.frame()
+        if any(steps.values()) and part is not WHOLE:
+            raise CheckpointError(
+                f"{self._files.config()}: {model.model_type} has a frame (projections, norms or a bias "
+                "around its experts), so no rank reads its part alone; use FusedMoE.from_pretrained().shard()"
+            )
+        routed: dict[str, Any] = {"routing": beside.routing(recipe.routing), "activation": recipe.activation}
+        shapes = (model.experts, model.hidden), (model.hidden,)
+        if norm := beside.expert_norm(family.expert_norm, recipe.norm_eps, *shapes):
+            routed["expert_norm"] = norm._of(experts)
+        # The shared expert is a layer of one, so that it has every format, and its gate is a routing weight.
+        alone: dict[str, Any] = {"routing": recipe.shared_routing, "activation": recipe.shared_activation}
+        if shared:
+            norm = beside.expert_norm(family.shared_norm, recipe.shared_norm_eps, (model._block_hidden,))
+            alone |= {"router": beside.shared_gate(), "expert_norm": norm}
         block.check_all_used()
 
         def build(
-            found: dict[int, Expert], part: Part, routing: Routing, routed: bool, **parts: Any
-        ) -> FusedMoE:
+            kind: type[Layer], found: dict[int, Expert], part: Part, routed: bool, parts: dict[str, Any]
+        ) -> Layer:
             weights, precision = self._weights(number, found, part, device, floats, routed)
             parts["activation_precision"] = options.get("activation_precision") or precision
-            return FusedMoE(*weights, routing, activation=model.activation, **(options | parts))
+            return kind(*weights, **(options | parts))
 
-        # The shared expert is a layer of one, so that it has every format, and its gate is a routing weight.
-        beside = shared and build({0: shared}, WHOLE, family.shared_routing, False, router=gate)
-        return build(found, part, routing, True, router=router, shared_expert=beside)
+        shared_expert = build(FusedMoE, {0: shared}, WHOLE, False, alone) if shared else None
+        modules = {"router": router, "shared_expert": shared_expert}
+        if not any(steps.values()):
+            return build(FusedMoE, found, part, True, routed | modules)
+        framed = build(FramedMoE, found, part, True, routed)
+        framed.frame = Frame(model._block_hidden, framed.batch_invariant, **modules, **steps)
+        return framed
 
 
 def from_pretrained(

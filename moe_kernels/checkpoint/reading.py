@@ -2,86 +2,31 @@
 
 import dataclasses
 import re
+from collections import Counter
 from typing import Any
 
 import torch
 
-from ..common.checks import MAX_EXPERTS, MAX_TOP_K
-from ..spec.activation import Activation
-from ..spec.routing import Routing
+from ..common.checks import MAX_EXPERTS
 from .config import Config
 from .description import ModelDescription
-from .families import FAMILIES, Family
+from .families import FAMILIES, REFUSED, TEXT_FAMILIES
+from .family import Family
 from .files import ModelFiles, PathLike
 from .keys import check_unread
+from .layers import moe_layers
 from .quantization import read_declaration
+from .recipe import read_eps, read_recipes
 from .schemes import Declaration, Schemes, Unsupported
 from .targets import modules
 
-_MAX_LAYERS = 4096
-_EXPERT_KEYS = ("n_routed_experts", "num_local_experts", "num_experts")
+# Where multimodal models keep their language model. Qwen's Omni models have it two deep.
+_SECTIONS = ("thinker_config", "text_config", "llm_config", "language_config")
 _DTYPES = {
     "bfloat16|bf16|auto|(float|fp)8.*": torch.bfloat16,  # some fp8 models name their weights' dtype
     "float16|fp?16|half": torch.float16,
     "float32|fp?32|float": torch.float32,
 }
-_ACTIVATIONS = {name: name for name in ("silu", "gelu", "relu", "relu2")}
-_ACTIVATIONS |= {"swish": "silu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh"}
-
-
-def _moe_layers(config: Config) -> tuple[int, ...]:
-    layers = range(config.count("num_hidden_layers", most=_MAX_LAYERS))
-    config.asked.update(("moe_layers", "interleave_moe_layer_step", "moe_layer_freq"))  # or a list overrides
-    if "mlp_layer_types" in config:
-        kinds = config.get("mlp_layer_types", list)
-        return tuple(i for i, kind in zip(layers, kinds, strict=False) if kind == "sparse")
-    if "moe_layers" in config:
-        return tuple(i for i in layers if i in config.get("moe_layers", list))
-    step = config.count("decoder_sparse_step", 1) * config.count("interleave_moe_layer_step", 1)
-    first, period = config.count("first_k_dense_replace", 0, least=0), config.count("moe_layer_freq", 1)
-    dense = config.get("mlp_only_layers", list, [])
-    return tuple(i for i in layers[first:] if (i + 1) % step == 0 and i % period == 0 and i not in dense)
-
-
-def _routing(config: Config, family: Family, experts: int) -> Routing:
-    for key, known in (("scoring_func", family.scoring), ("topk_method", "noaux_tc")):
-        if family.score_bias and (given := config.get(key, str, known)) != known:
-            raise config.error(f"{key}: expected {known} for this model_type, got {given}")
-    top_k, renormalize = config.count("num_experts_per_tok", most=MAX_TOP_K), family.renormalize
-    if family.reads_norm_topk_prob and "norm_topk_prob" in config.values:
-        renormalize = config.get("norm_topk_prob", bool, False)  # Transformers keeps a null, which is false
-    groups, top_groups, scale = 1, 1, 1.0
-    if family.grouped:
-        groups, top_groups = config.count("n_group"), config.count("topk_group")
-        scale = config.get("routed_scaling_factor", float)
-    try:
-        routing = Routing(
-            top_k,
-            scoring=family.scoring,
-            renormalize=renormalize,
-            groups=groups,
-            top_groups=top_groups,
-            scale=scale,
-            bias=torch.zeros(experts, device="cpu") if family.score_bias else None,
-            weight_input=family.weight_input,
-        )
-        routing.spec(experts)
-    except ValueError as error:
-        raise config.error(error) from None
-    return routing
-
-
-def _activation(config: Config, family: Family) -> Activation:
-    if family.activation is not None:
-        if (limit := config.get("swiglu_limit", float, 7.0)) <= 0:
-            raise config.error(f"swiglu_limit: expected a positive number, got {limit}")
-        key = "swiglu_alpha" if "swiglu_alpha" in config else "hidden_act_alpha"  # the second is SGLang's
-        return Activation(family.activation, limit=limit, alpha=config.get(key, float, None))
-    if (name := config.get("hidden_act", str, "silu")) not in _ACTIVATIONS:
-        raise config.error(f"hidden_act {name!r} is not supported; these are: {', '.join(_ACTIVATIONS)}")
-    if (limit := config.get("swiglu_limit", float, 0) if family.reads_swiglu_limit else 0) < 0:
-        raise config.error(f"swiglu_limit: expected a positive number, or 0 for none, got {limit}")
-    return Activation(_ACTIVATIONS[name], limit=limit or None)
 
 
 def _dtype(config: Config) -> torch.dtype:
@@ -98,20 +43,28 @@ def _implied(model: ModelDescription) -> dict[str, Any]:
     routing, family = model.routing, model._family
     shared = model.shared_intermediate
     facts = {
-        " ".join((*_EXPERT_KEYS, "moe_num_experts")): model.experts,
-        "experts_per_token moe_topk top_k_experts": routing.top_k,
-        "moe_intermediate_size": model.intermediate,
+        "n_routed_experts num_local_experts num_experts moe_num_experts": model.experts,
+        "num_experts_per_tok experts_per_token moe_topk moe_top_k top_k_experts": routing.top_k,
+        "moe_intermediate_size expert_intermediate_size expert_hidden_dim": model.intermediate,
         "shared_intermediate_size shared_expert_intermediate_size": shared,
-        "n_shared_experts num_shared_experts": shared and max(1, shared // model.intermediate),
+        "moe_shared_expert_intermediate_size": shared,
+        "n_shared_experts num_shared_experts num_shared_expert": shared
+        and max(1, shared // model.intermediate),
+        "use_mixed_mlp_moe": shared > 0,
         "scoring_func": routing.scoring,
+        "moe_router_use_sigmoid": routing.scoring == "sigmoid",
         "topk_method": "greedy",
-        "norm_topk_prob": routing.renormalize,
-        "n_group topk_group": 1,
+        "norm_topk_prob route_norm norm_expert_weight": routing.renormalize,
+        "n_group num_expert_groups": routing.groups,
+        "topk_group": routing.top_groups,
+        "use_grouped_topk": True,
         "routed_scaling_factor route_scale": routing.scale,
-        "use_routing_bias use_expert_bias moe_router_enable_expert_bias": routing.bias is not None,
+        "use_routing_bias use_expert_bias use_moe_router_bias": routing.bias is not None,
+        "moe_router_enable_expert_bias": routing.bias is not None,
         "moe_apply_router_weight_on_input": routing.weight_input,
         "hidden_act hidden_activation": "silu" if family.activation else model.activation.name,
         "swiglu_limit": model.activation.limit,
+        "swiglu_beta": model.activation.name == "swiglu_oai",  # what is added to `up`
         "hidden_act_alpha": model.activation.alpha,
     }
     return {key: value for keys, value in facts.items() for key in keys.split()}
@@ -138,38 +91,89 @@ def _with_schemes(model: ModelDescription, declared: Declaration, source: Config
     return dataclasses.replace(model, _schemes=schemes, _routed=routed, _shared=shared)
 
 
-def _text_config(outer: Config) -> Config:
-    """A null in `text_config` yields to the outer value, and is otherwise kept."""
-    inner = outer.section("text_config").values
-    return Config(outer.path, inner | outer.values | {k: v for k, v in inner.items() if v is not None})
+def _text_config(config: Config) -> tuple[Config, list[str]]:
+    """And each `model_type` on the way there. An inner null yields to the outer value, or else is kept."""
+    types = [config.get("model_type", str, None)]
+    for key in _SECTIONS:
+        if inner := (section := config.section(key)).values:
+            types.append(section.get("model_type", str, None))
+            given = {name: value for name, value in inner.items() if value is not None}
+            config = Config(config.path, inner | config.values | given)
+    return config, [name for name in types if name] or [config.get("model_type", str)]
+
+
+def _model_type(config: Config, types: list[str]) -> str:
+    """The outermost that is known: a multimodal model's code does not ask what its text model is called."""
+    for named in types:
+        for name in (TEXT_FAMILIES.get(named, named), f"{named}_text"):
+            if name in REFUSED:
+                raise config.error(f"model_type {named} is not supported: {REFUSED[name]}")
+            if name in FAMILIES:
+                return name
+    raise config.error(f"model_type {types[-1]} is not a known family; these are: {', '.join(FAMILIES)}")
+
+
+def _for_family(config: Config, family: Family) -> Config:
+    values = dict(config.values)
+    for key in (*family.experts_keys, *family.top_k_keys) if family.uniform_lists else ():
+        if isinstance(sizes := values.get(key), list) and sizes:
+            if any(size != sizes[0] for size in sizes):
+                raise config.error(f"{key}: layers that differ in it are not supported, got {sizes!r:.80}")
+            values[key] = sizes[0]
+    return Config(config.path, values, set(family.ignored_keys), family.defaults)
+
+
+def _shared_width(config: Config, family: Family, width: int) -> int:
+    if not family.shared:
+        return 0
+    if family.shared_width_keys:
+        width = config.count(config.spelling(family.shared_width_keys), least=0)
+    if family.shared_count_keys:
+        width *= config.count(config.spelling(family.shared_count_keys), least=0)
+    return width
+
+
+def _values(config: Config, family: Family) -> dict[str, float]:
+    """Of the keys that the family's frame and router name."""
+    values: dict[str, float] = {}
+    for step in (*family.before, *family.after, *family.last):
+        if step.when is not None:
+            values[step.when] = config.get(step.when, int if step.when == family.latent_key else bool, 0)
+        if step.kind == "norm" and (step.when is None or values[step.when]):
+            values[step.eps_key] = read_eps(config, step)
+    if family.logit_scale_key is not None:
+        values[family.logit_scale_key] = config.get(family.logit_scale_key, float)
+    return values
 
 
 def read_description(files: ModelFiles) -> tuple[ModelDescription, Declaration]:
-    config = _text_config(Config.read(files.config()))
-    named = config.get("model_type", str)
-    model_type = named if named in FAMILIES else f"{named}_text"
-    if model_type not in FAMILIES:
-        raise config.error(f"model_type {named} is not a known family; these are: {', '.join(FAMILIES)}")
-    family, layers = FAMILIES[model_type], _moe_layers(config)
-    key = next((key for key in _EXPERT_KEYS if key in config), " or ".join(_EXPERT_KEYS))
-    if not (experts := config.count(key, least=0, most=MAX_EXPERTS)) or not layers:
+    config, types = _text_config(Config.read(files.config()))
+    family = FAMILIES[model_type := _model_type(config, types)]
+    config = _for_family(config, family)
+    layers = moe_layers(config, family)
+    if not layers or not (
+        experts := config.count(config.spelling(family.experts_keys), least=0, most=MAX_EXPERTS)
+    ):
         raise config.error("this model has no layer with experts")
-    width, shared_width = config.count(family.width), 0
-    if family.shared_width is not None:
-        shared_width = config.count(family.shared_width, least=0)
-    elif family.shared is not None:
-        shared_width = width * config.count("n_shared_experts", least=0)
+    width, hidden = config.count(config.spelling(family.width_keys)), config.count("hidden_size")
+    latent = config.count(family.latent_key, 0, least=0) if family.latent_key else 0
+    shared_width = _shared_width(config, family, width)
+    recipes = read_recipes(config, family, layers, experts, shared_width > 0)
+    ((usual, _),) = Counter(recipes.values()).most_common(1)
     model = ModelDescription(
         model_type=model_type,
         layers=layers,
         experts=experts,
-        hidden=config.count("hidden_size"),
+        hidden=latent or hidden,
         intermediate=width,
         shared_intermediate=shared_width,
         dtype=_dtype(config),
-        routing=_routing(config, family, experts),
-        activation=_activation(config, family),
+        routing=usual.routing,
+        activation=usual.activation,
         _schemes=(),
+        _recipes=recipes,
+        _outer_hidden=hidden if latent else None,
+        _values=tuple(_values(config, family).items()),
     )
     declared, source = read_declaration(files, config)
     check_unread(config, _implied(model))

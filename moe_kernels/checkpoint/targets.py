@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from .config import Config
-from .families import STEMS, Family
+from .family import Family
 
 
 @dataclass(frozen=True)
@@ -30,13 +30,21 @@ Matcher = Callable[[str], bool]  # of one name
 def modules(family: Family, layer: int, *, routed: bool) -> list[Module]:
     """A layer's up and down. As in vLLM, the first expert stands for all."""
     if routed:
-        own = [(f"experts.0.{up}", f"experts.0.{down}") for _, up, down in family.aparts]
+        own = [tuple(f"experts.0.{name}" for name in names) for names in family.aparts]
         own += [*family.stacks, ("experts", "experts")]
-        pairs = [[block + name for name in pair] for pair in own for block in family.blocks]
+        # Under Transformers' block, a stack's bare name would be that of a dense layer's projection.
+        pairs = [
+            [block + name for name in names[-2:]]
+            for names in own
+            for block in (family.blocks if names[0].startswith("experts") else family.blocks[:1])
+        ]
     else:
-        shared = family.shared or ""
-        pairs = [[shared + name for name in family.shared_names[-2:]], [shared.rstrip(".")] * 2]
-    return [Module([f"{stem}{layer}.{pair[i]}" for pair in pairs for stem in STEMS], routed) for i in (0, 1)]
+        pairs = [
+            [own + name for name in names[-2:]] for names in family.shared_names for own in family.shared
+        ]
+        pairs += [[own.rstrip(".")] * 2 for own in family.shared]
+    prefixes = family.layer_prefixes(layer)
+    return [Module([prefix + pair[i] for pair in pairs for prefix in prefixes], routed) for i in (0, 1)]
 
 
 def anything(module: Module) -> bool:

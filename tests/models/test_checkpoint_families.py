@@ -1,4 +1,4 @@
-"""Models written by Transformers load as layers that match its MoE blocks."""
+"""Models written by Transformers load in each way that their files may be arranged."""
 
 import json
 import subprocess
@@ -20,26 +20,10 @@ from tiny_families import (
     tiny_model,
 )
 
-from moe_kernels import FusedMoE, checkpoint
-from moe_kernels.checkpoint.families import FAMILIES
+from moe_kernels import FusedMoE
 
 pytestmark = pytest.mark.filterwarnings("error:.*(config.json|safetensors)")
 X = oracle.randn(2, 9, 64)
-
-
-@pytest.mark.parametrize("original", [True, False], ids=["as published", "as in memory"])
-@pytest.mark.parametrize("family", sorted(set(FAMILIES) - {"kimi_k2", "qwen3_vl_moe_text"}))
-def test_a_layer_matches_the_models_block(family, original, tmp_path):
-    model = tiny_model(family)
-    model.save_pretrained(tmp_path, save_original_format=original)
-    layer = FusedMoE.from_pretrained(tmp_path, layer=1)
-    assert oracle.error(layer(X), block_output(model.model.layers[1], X)) < 1e-5
-
-    description = checkpoint.describe(tmp_path)
-    with_experts = [any(".experts." in name for name in each.state_dict()) for each in model.model.layers]
-    assert description.layers == tuple(number for number in (0, 1) if with_experts[number])
-    assert [w.spec() for w in description.empty_weights()] == [layer.w13.spec(), layer.w2.spec()]
-    assert description.routing.spec(8) == layer.routing.spec(8)
 
 
 def test_kimi_k2_is_deepseek_v3(tmp_path):

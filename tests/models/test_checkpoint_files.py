@@ -69,7 +69,7 @@ def test_a_nested_text_config(single, originals):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "dbrx"}, "model_type dbrx is not a known family; these are: deepseek_v3"),
+        ({"model_type": "bert"}, "model_type bert is not a known family; these are: .*deepseek_v3"),
         ({"hidden_size": None}, "hidden_size is missing"),
         ({"hidden_size": "64"}, "hidden_size: expected an integer, got '64'"),
         ({"norm_topk_prob": "false"}, "norm_topk_prob: expected true or false"),

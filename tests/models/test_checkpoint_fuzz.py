@@ -4,17 +4,20 @@ import copy
 import json
 import os
 import random
+import re
 import warnings
 
 import oracle
 import pytest
 import safetensors
 import torch
+from architectures import architectures, model_types, tiny
 from safetensors.torch import save
 from tiny_families import block_output, edit_json, fp8_blocks, quantize_files, tiny_model
 
 from moe_kernels import FusedMoE, Routing
 from moe_kernels.checkpoint import CheckpointError, describe
+from moe_kernels.checkpoint.families import REFUSED
 from moe_kernels.checkpoint.tensors import TensorFile
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(config.json|safetensors)")
@@ -218,3 +221,24 @@ def test_a_configuration_gives_the_block_that_it_describes(family, tmp_path):
                 setattr(router, attribute, config.get(key, getattr(defaults, key)))
         assert oracle.error(layer(x), block_output(model.model.layers[1], x)) < 1e-5, config
     assert loaded > ROUNDS // 10
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", [a for a in architectures() if not REFUSED.keys() & model_types(a)])
+def test_no_familys_configuration_gives_other_weights_or_another_error(architecture, tmp_path):
+    model, rng = tiny(architecture, unusual=True), random.Random(architecture)
+    model.save(tmp_path, published=True)
+    wanted = FusedMoE.from_pretrained(tmp_path, layer=model.layers[-1]).w2.data
+    whole = model.model.config.get_text_config().to_dict()
+    keys = [
+        key for key in whole if re.search("expert|moe|rout|top|glu|cap|group|act|eps|mlp|layer|size", key)
+    ]
+    for _ in range(ROUNDS // 10):
+        rest = {key: value for key, value in whole.items() if key not in keys}
+        damaged = with_a_changed_value({key: whole[key] for key in keys}, rng)
+        (tmp_path / "config.json").write_text(json.dumps(rest | damaged))
+        try:
+            layer = FusedMoE.from_pretrained(tmp_path, layer=model.layers[-1])
+        except CheckpointError:
+            continue
+        assert torch.equal(layer.w2.data, wanted), damaged

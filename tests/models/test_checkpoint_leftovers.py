@@ -7,11 +7,10 @@ import oracle
 import pytest
 import torch
 import transformers
-from tiny_families import assert_matches, config_of, edit_json, edit_tensors, seeded, tiny_model
+from tiny_families import CONFIGS, assert_matches, config_of, edit_json, edit_tensors, seeded, tiny_model
 
 from moe_kernels import FusedMoE
 from moe_kernels.checkpoint import CheckpointError, describe
-from moe_kernels.checkpoint.families import FAMILIES
 from moe_kernels.checkpoint.pretrained import Checkpoint
 
 pytestmark = pytest.mark.filterwarnings("error:.*(config.json|safetensors)")
@@ -177,7 +176,7 @@ PUBLISHED = {
 }
 
 
-@pytest.mark.parametrize("family", sorted(set(FAMILIES) - {"kimi_k2"}))
+@pytest.mark.parametrize("family", sorted(set(CONFIGS) - {"nemotron_h"}))
 def test_a_familys_own_keys_are_all_known(family, tmp_path):
     """This fails when Transformers adds one that seems to bear on the block."""
     config = json.loads(transformers.AutoConfig.for_model(family).to_json_string(use_diff=False))

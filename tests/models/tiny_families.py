@@ -67,7 +67,6 @@ CONFIGS = {
     "qwen3_moe": _QWEN | {"norm_topk_prob": True},
     "qwen3_next": _QWEN | _SHARED | _LINEAR | {"decoder_sparse_step": 2},
     "qwen3_vl_moe_text": _QWEN,
-    # Families that only the adapter serves.
     "jetmoe": _LOCAL | {"kv_channels": 16, "num_attention_heads": 4},
     "nemotron_h": _GROUPED
     | {"layers_block_type": ["attention", "moe"], "moe_shared_expert_intermediate_size": 32},
