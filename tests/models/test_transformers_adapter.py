@@ -1,6 +1,7 @@
 """Transformers' own models, through `experts_implementation="moe_kernels"` and through `convert`."""
 
 import copy
+import inspect
 from types import MethodType
 
 import oracle
@@ -10,7 +11,7 @@ from safetensors.torch import load_file
 from tiny_families import block_output, quantize_files, save_gpt_oss_in_mxfp4, tiny_model
 from transformers import AutoModelForCausalLM, FineGrainedFP8Config, Mxfp4Config
 from transformers.integrations import mxfp4
-from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
+from transformers.integrations.finegrained_fp8 import FP8Experts, replace_with_fp8_linear
 
 from moe_kernels import Activation, ExpertWeights
 from moe_kernels.adapters.transformers import convert, explain
@@ -112,6 +113,26 @@ def test_fp8_experts(block, options):
     assert torch.equal(compiled(x, ids, weights), experts(x, ids, weights))
 
 
+@pytest.mark.skipif(
+    "softcap" not in inspect.getsource(FP8Experts),
+    reason="these gates came to FP8Experts in Transformers 5.25",
+)
+@pytest.mark.parametrize(
+    ("keys", "activation"),
+    [
+        ({"mlp_gate_softcap": 0.8, "mlp_up_softcap": 1.3}, Activation("situ", gate_cap=0.8, up_cap=1.3)),
+        ({"swiglu_limit": 0.7, "limit_after_act": True}, Activation("swiglu_step", limit=0.7)),
+        ({"swiglu_limit": 0.7}, Activation("silu", limit=0.7)),
+        ({"swiglu_limit": 0.7, "swiglu_alpha": 1.5}, Activation("swiglu_oai", alpha=1.5, limit=0.7)),
+    ],
+)
+def test_each_gate_of_fp8_experts_is_fused(keys, activation):
+    model = served(tiny_model("qwen3_moe", **USUAL))
+    model.config.update(keys)
+    replace_with_fp8_linear(model, quantization_config=FineGrainedFP8Config())
+    assert verdict_on(kind_of(model.model.layers[0].mlp.experts)).activation == activation
+
+
 def clamp_before(self, gate_up):
     gate, up = gate_up.chunk(2, -1)
     return self.act_fn(gate.clamp(max=self.limit)) * up.clamp(-self.limit, self.limit)
@@ -127,7 +148,8 @@ def clamp_after(self, gate_up):
     [
         (clamp_before, "silu", True),
         (clamp_before, "gelu_new", True),
-        (clamp_after, "silu", False),
+        (clamp_after, "silu", True),
+        (clamp_after, "gelu_new", False),
         (clamp_before, "mish", False),
     ],
 )

@@ -1,7 +1,9 @@
 """Experts that the adapter does not understand are left to Transformers, are named, and still run."""
 
 import contextlib
+import inspect
 import logging
+import re
 import time
 
 import oracle
@@ -105,6 +107,59 @@ def test_a_novel_architecture_keeps_its_results_and_is_named_once(cause, caplog)
     with pytest.warns(UserWarning, match=cause):
         assert convert(model) == 0
     assert torch.equal(logits(model, "moe_kernels"), wanted)
+
+
+class Norm(nn.Module):
+    def __init__(self, formula):
+        super().__init__()
+        self.weight, self.eps, self.formula = nn.Parameter(torch.ones(8, 64)), 0.5, formula
+
+    def forward(self, y, ids):
+        weight, scale = self.weight[ids], (y.square().mean(-1, keepdim=True) + self.eps).rsqrt()
+        if self.formula == "centred":
+            return (y - y.mean(-1, keepdim=True)) * scale * weight
+        return y * scale * (1 + weight)
+
+
+def with_a_norm(formula, function):
+    class Normed(nn.Module):
+        def __init__(self, config):
+            super().__init__()
+            self.num_experts, self.act_fn, self.post_expert_norm = 8, function(), Norm(formula)
+            self.gate_up_proj = nn.Parameter(torch.empty(8, 64, 64))
+            self.down_proj = nn.Parameter(torch.empty(8, 64, 32))
+
+        def _apply_post_expert_norm(self, y, ids):
+            return self.post_expert_norm(y, ids)
+
+        def forward(self, x, ids, weights):
+            rows = self._apply_gate(torch.einsum("tknh,th->tkn", self.gate_up_proj[ids], x))
+            y = torch.einsum("tkhi,tki->tkh", self.down_proj[ids], rows)
+            return (self._apply_post_expert_norm(y, ids) * weights[..., None]).sum(1)
+
+    return use_experts_implementation(Normed, has_post_expert_norm=True)
+
+
+@pytest.mark.skipif(
+    "has_post_expert_norm" not in inspect.signature(use_experts_implementation).parameters,
+    reason="this Transformers has no norm after each expert",
+)
+@pytest.mark.parametrize(
+    ("formula", "function", "hooked", "said"),
+    [
+        ("rms", nn.SiLU, False, "serves 2 of 2"),
+        ("rms", nn.Mish, False, "two grouped GEMMs"),
+        ("centred", nn.SiLU, False, "do not know its post_expert_norm"),
+        ("rms", nn.SiLU, True, "do not honour its .*post_expert_norm"),
+    ],
+)
+def test_only_a_norm_that_we_reproduce_is_served(formula, function, hooked, said):
+    model = model_with(with_a_norm(formula, function))
+    if hooked:
+        model.model.layers[0].mlp.experts.post_expert_norm.register_forward_hook(lambda _, args, y: y.relu())
+    wanted = logits(model, "eager")
+    assert oracle.error(logits(model, "moe_kernels"), wanted) < 1e-5
+    assert re.search(said, explain(model))
 
 
 def test_an_unknown_option_counts_from_the_call_in_which_it_is_on():

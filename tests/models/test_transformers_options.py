@@ -12,15 +12,15 @@ import torch
 import transformers
 from transformers.integrations import finegrained_fp8, moe
 
+from moe_kernels.adapters.transformers import convert, norms
 from moe_kernels.adapters.transformers.attributes import KNOWN, class_attributes, kind_of
 from moe_kernels.adapters.transformers.in_place import experts_forward
 from moe_kernels.adapters.transformers.verdict import verdict_on
 
 ROOT = Path(transformers.__file__).parent
 # A new name belongs here if the kernels cannot honour it, and otherwise in the adapter's `attributes.py`.
-LEFT = {"has_post_expert_norm", "post_expert_norm", "_apply_post_expert_norm"}
-LEFT |= {"_megamoe_transformed", "symm_buffer"}  # DeepGEMM has rearranged the weights
-UNFUSED = {"BailingHybrid", "Inkling2", "Inkling2Loop", "Step3p7"}
+LEFT = {"_megamoe_transformed", "symm_buffer"}  # DeepGEMM has rearranged the weights
+CLASSIFIED = KNOWN | norms.NAMES | LEFT
 CLASSES = [
     (path.parent.name, path.stem, name)
     for path in sorted(ROOT.glob("models/*/modeling_*.py"))
@@ -42,7 +42,7 @@ def test_all_that_the_interface_sets_or_reads_is_classified():
             names |= attributes_of(ast.parse(inspect.getsource(code)), "self")
     assert {"has_gate", "_apply_gate", "block_size"} <= names and len(CLASSES) > 50
     names -= set(dir(torch.nn.Module))
-    assert names | set(class_attributes(finegrained_fp8.FP8Experts)) <= KNOWN | LEFT
+    assert names | set(class_attributes(finegrained_fp8.FP8Experts)) <= CLASSIFIED
 
 
 def test_the_interface_passes_no_argument_that_we_lack():
@@ -81,10 +81,15 @@ def test_each_architecture_matches_its_eager_code(family, file, name):
     assert oracle.error(experts(x, ids, weights), wanted) < 1e-5
 
     held = {*vars(experts), *experts._parameters, *experts._buffers, *experts._modules}
-    assert held | set(class_attributes(cls)) <= KNOWN | LEFT
+    assert held | set(class_attributes(cls)) <= CLASSIFIED
     verdict = verdict_on(kind_of(experts))
-    if getattr(experts, "has_post_expert_norm", False):
-        assert "has_post_expert_norm" in verdict.refusal and verdict.implementation != "eager"
-    else:
-        assert verdict.refusal is None
-        assert (verdict.activation is None) == (name.removesuffix("Experts") in UNFUSED)
+    assert verdict.refusal is None and verdict.activation is not None
+    assert (verdict.norm is not None) == getattr(experts, "has_post_expert_norm", False)
+    if verdict.norm or verdict.activation.name in ("situ", "swiglu_step"):
+        compiled = torch.compile(experts, fullgraph=True, backend="eager")
+        assert oracle.error(compiled(x, ids, weights), wanted) < 1e-5
+        torch.compiler.reset()  # all classes share one `forward`, and its limit of compilations
+
+    block = torch.nn.ModuleDict({"experts": experts})
+    assert convert(block) == 1
+    assert oracle.error(block.experts(x, ids, weights), wanted) < 1e-5

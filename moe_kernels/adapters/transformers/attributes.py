@@ -1,6 +1,5 @@
 """What an experts module may hold. Anything else, unless it is switched off, leaves it to Transformers."""
 
-import gc
 import inspect
 from collections.abc import Iterator
 from typing import Any
@@ -10,7 +9,9 @@ from torch import nn
 from transformers.integrations.moe import use_experts_implementation
 
 from ...common.checks import FLOATS
+from . import norms
 from .gating import function_of
+from .sketches import OPAQUE, values_of
 
 # Those that we honour, or that the module's own gate does.
 OPTIONS = frozenset(
@@ -44,35 +45,23 @@ KNOWN = OPTIONS | HOOKS | TENSORS | SIZES | HARMLESS
 
 _UNREAD = KNOWN - OPTIONS - {"_apply_gate"}
 _DEFAULTS = {name: p.default for name, p in inspect.signature(use_experts_implementation).parameters.items()}
-_PLAIN = frozenset({type(None), bool, int, float, str})
-_TRACES_VARS = torch.__version__ >= "2.13"  # compares as a version
-_OPAQUE = ...  # stands for any other value, which may have no hash, and which no cache should keep alive
+_EXPECTED = tuple(sorted(OPTIONS))
 
 # All that decides how a module is run, as constants that a cache and a compiler can take: its class, the
-# class's two hooks, its `act_fn`, its attributes with their values, its parameters with their types and
-# dtypes, and the names of its buffers and children.
+# class's hooks, its `act_fn`, its attributes with their values, the sketch of its norm, its parameters with
+# their types and dtypes, and the names of its buffers and children.
 Kind = tuple[Any, ...]
-
-
-@torch.compiler.assume_constant_result
-def _names_among_instances(cls: type) -> tuple[str, ...]:
-    """An earlier Dynamo can ask a module for an attribute, but neither list them nor pass the module out."""
-    instances = (each for each in gc.get_referrers(cls) if type(each) is cls)
-    return tuple(sorted(OPTIONS.union(*map(vars, instances)) - _UNREAD))
 
 
 def kind_of(experts: Any) -> Kind:
     """Traceable, and quick enough for every call: a module may change between any two."""
-    own, cls = experts.__dict__, type(experts)
-    modules, names = experts._modules, own
-    if not _TRACES_VARS and torch.compiler.is_dynamo_compiling():
-        names = [name for name in _names_among_instances(cls) if name in own]
+    cls, modules, values = type(experts), experts._modules, values_of(experts, _UNREAD, _EXPECTED)
     if "parametrizations" in modules:  # PEFT makes such a subclass anew in each call
         cls = cls.__mro__[1]
-    values = [(n, own[n] if type(own[n]) in _PLAIN else _OPAQUE) for n in names if n not in _UNREAD]
+    norm = norms.norm_sketch(experts)
     tensors = [(n, type(t), t.dtype) for n, t in experts._parameters.items() if t is not None]
-    hooks = cls.forward, cls._apply_gate
-    return cls, hooks, function_of(experts), tuple(values), tuple(tensors), (*experts._buffers, *modules)
+    hooks = cls.forward, cls._apply_gate, norm and cls._apply_post_expert_norm
+    return cls, hooks, function_of(experts), values, norm, tuple(tensors), (*experts._buffers, *modules)
 
 
 def is_default(name: str, value: object) -> bool:
@@ -91,19 +80,20 @@ def class_attributes(cls: type) -> dict[str, Any]:
 def _is_understood(name: str, value: object) -> bool:
     if name == "activation_scheme":
         return value in ("dynamic", "static")
-    return value is not _OPAQUE if name in OPTIONS else name in KNOWN or is_default(name, value)
+    return value is not OPAQUE if name in OPTIONS else name in KNOWN or is_default(name, value)
 
 
 def unknown_names(kind: Kind) -> list[str]:
-    cls, _, _, values, tensors, held = kind
-    others = dict.fromkeys([*held, *(name for name, _, _ in tensors)], _OPAQUE)
+    cls, _, _, values, norm, tensors, held = kind
+    others = dict.fromkeys([*held, *(name for name, _, _ in tensors)], OPAQUE)
     found = class_attributes(cls) | dict(values) | others
-    return [name for name, value in found.items() if not _is_understood(name, value)]
+    probed = () if norm is None else norms.NAMES
+    return [name for name, value in found.items() if not (name in probed or _is_understood(name, value))]
 
 
 def unreadable_tensors(kind: Kind) -> Iterator[str]:
     """Describes each that the kernels cannot take."""
-    tensors = {name: (cls, dtype) for name, cls, dtype in kind[4]}
+    tensors = {name: (cls, dtype) for name, cls, dtype in kind[5]}
     for name, (cls, dtype) in tensors.items():
         scale = tensors.get(f"{name}_scale_inv", (None, None))[1]
         quantized = scale is not None and dtype == torch.float8_e4m3fn

@@ -11,8 +11,11 @@ from ...formats import mxfp8
 from ...formats.scales import E8M0
 from ...functional import fused_experts
 from ...gemm import grouped_mm
+from ...reference.norm import normalize
 from ...spec.activation import Activation
+from ...spec.norm import ExpertNorm
 from ...spec.weights import ExpertWeights
+from .norms import NormForm
 
 Pair = tuple[ExpertWeights, ExpertWeights]
 
@@ -50,7 +53,13 @@ def weights_of(experts: Any) -> Pair:
 
 
 def _unfused(
-    experts: Any, x: torch.Tensor, pair: Pair, weights: torch.Tensor, ids: torch.Tensor, backend: str
+    experts: Any,
+    x: torch.Tensor,
+    pair: Pair,
+    norm: ExpertNorm | None,
+    weights: torch.Tensor,
+    ids: torch.Tensor,
+    backend: str,
 ) -> torch.Tensor:
     """The module's own gate between two grouped GEMMs. Another rank's slots sort last, and give zeros."""
     w13, w2 = pair
@@ -59,6 +68,8 @@ def _unfused(
     rows = grouped_mm(x[order // ids.shape[1]], w13, ends, backend=backend)
     rows = experts._apply_gate(rows) if experts.has_gate else experts.act_fn(rows)
     rows = grouped_mm(rows, w2, ends, backend=backend)
+    if norm is not None:
+        rows = normalize(norm, rows.float(), sorted_ids.clamp(max=w2.shape[0] - 1))
     rows = torch.empty_like(rows).index_copy_(0, order, rows).unflatten(0, ids.shape)
     return (rows * weights.float()[..., None]).sum(1)
 
@@ -66,6 +77,7 @@ def _unfused(
 def compute(
     experts: Any,
     activation: Activation | None,
+    norm_form: NormForm | None,
     hidden_states: torch.Tensor,
     ids: torch.Tensor,
     weights: torch.Tensor,
@@ -74,10 +86,13 @@ def compute(
     (w13, w2), x = weights_of(experts), hidden_states
     if w13._token_dtype not in (None, x.dtype):
         x = x.to(w13.data.dtype)
-    if torch.is_grad_enabled() and not x.requires_grad and (w13.data.requires_grad or w2.data.requires_grad):
+    norm = None if norm_form is None else norm_form.of(experts)
+    is_trained = w13.data.requires_grad or w2.data.requires_grad
+    is_trained |= norm is not None and experts.post_expert_norm.weight.requires_grad
+    if torch.is_grad_enabled() and not x.requires_grad and is_trained:
         x = x.detach().requires_grad_()  # so that training the experts alone raises too
     if activation is None:
-        y = _unfused(experts, x, (w13, w2), weights, ids, backend)
+        y = _unfused(experts, x, (w13, w2), norm, weights, ids, backend)
     else:
-        y = fused_experts(x, w13, w2, weights, ids, activation=activation, backend=backend)
+        y = fused_experts(x, w13, w2, weights, ids, activation=activation, expert_norm=norm, backend=backend)
     return y if y.dtype == hidden_states.dtype else y.to(hidden_states.dtype)

@@ -12,6 +12,7 @@ from ...formats import VARIANTS
 from ...layer import FusedMoE
 from ...runtime.dispatch import resolve
 from ...spec.activation import Activation
+from ...spec.norm import ExpertNorm
 from ...spec.routing import Routing
 from ...spec.weights import ExpertWeights
 from . import llama4, replacing
@@ -26,12 +27,14 @@ _logger = logging.getLogger(__name__)
 _MXFP4_ATTRIBUTES = ("alpha", "limit", "gate_up_proj_precision_config", "down_proj_precision_config")
 
 
-def _read(name: str, parent: nn.Module, experts: Any, source: Source) -> tuple[Pair, Activation]:
+def _read(
+    name: str, parent: nn.Module, experts: Any, source: Source
+) -> tuple[Pair, Activation, ExpertNorm | None]:
     if is_class(experts, "Mxfp4GptOssExperts"):  # whose tensors are swizzled for another kernel
         replacing.check_attributes(experts, _MXFP4_ATTRIBUTES)
         router = parent.get_parameter("router.weight")
         gate = Activation("swiglu_oai", alpha=experts.alpha, limit=experts.limit)
-        return source.experts(name, router.device, router.dtype), gate
+        return source.experts(name, router.device, router.dtype), gate, None
     if is_class(experts, "Llama4TextExperts") and is_class(parent, "Llama4TextMoe"):
         experts = llama4.view(experts)
     elif not uses_interface(experts):
@@ -39,13 +42,13 @@ def _read(name: str, parent: nn.Module, experts: Any, source: Source) -> tuple[P
     if type(experts.down_proj.data) is not torch.Tensor or experts.down_proj.is_meta:
         raise Unserved("its weights are offloaded or distributed")
     if isinstance(experts, nn.Module):
-        activation, refusal, _ = verdict_on(kind_of(experts))
+        activation, norm, refusal, _ = verdict_on(kind_of(experts))
     else:
-        activation, refusal = activation_of(experts), None
+        activation, norm, refusal = activation_of(experts), None, None
     if activation is None:
         raise Unserved(refusal or "the kernels do not know its gate")
     w13, w2 = (weights.map(torch.Tensor.detach) for weights in weights_of(experts))
-    return source.restore(name, (w13, w2)), activation
+    return source.restore(name, (w13, w2)), activation, None if norm is None else norm.of(experts)
 
 
 def _in_format(weights: ExpertWeights, format: str | None) -> ExpertWeights:
@@ -85,13 +88,13 @@ def _convert_layer(
     whole_block = is_class(parent, "Llama4TextMoe")
     if isinstance(experts, Experts):
         old = experts.layer
-        weights, activation, routing = (old.w13, old.w2), old.activation, old.routing
+        weights, activation, norm, routing = (old.w13, old.w2), old.activation, old.expert_norm, old.routing
     else:
         replacing.check(model, name)
         routing = llama4.routing_of(model, block) if whole_block else Routing(top_k_of(parent))
-        weights, activation = _read(name, parent, experts, source)
+        weights, activation, norm = _read(name, parent, experts, source)
     w13, w2 = (_in_format(projection, format) for projection in weights)
-    converted = Experts(FusedMoE(w13, w2, routing, activation=activation, **options))
+    converted = Experts(FusedMoE(w13, w2, routing, activation=activation, expert_norm=norm, **options))
     if isinstance(experts, Experts):  # which stays, with any hooks and wrappers that it has gained
         experts.layer = converted.layer.train(experts.training)
     elif whole_block:

@@ -17,6 +17,8 @@ from ...spec.activation import Activation
 from . import native
 from .attributes import Kind
 from .compute import compute
+from .norms import NormForm, form_of
+from .sketches import rebuild
 
 EXPERTS, HIDDEN, WIDTH, TOKENS = 4, 32, 24, 8
 TOLERANCE = 1e-3  # rounding makes about 1e-6
@@ -55,7 +57,7 @@ def _any_function(x: torch.Tensor, up: torch.Tensor | float = 1.0) -> torch.Tens
 
 
 def build(kind: Kind) -> Any:
-    cls, _, function, values, tensors, _ = kind
+    cls, _, function, values, norm, tensors, _ = kind
     small: Any = object.__new__(cls)  # its constructor would want a whole configuration
     nn.Module.__init__(small)
     own = vars(small)
@@ -63,7 +65,11 @@ def build(kind: Kind) -> Any:
     own.update(num_experts=EXPERTS, hidden_dim=HIDDEN, hidden_size=HIDDEN, training=False)
     own.update(intermediate_dim=WIDTH, intermediate_size=WIDTH, block_size=None, _is_expert_parallel=False)
     own.update(activation_scheme="dynamic", config=SimpleNamespace(_experts_implementation=native.EAGER))
-    if function is not None:
+    if norm is not None:
+        small.post_expert_norm = rebuild(norm, lambda rank: noise(*(EXPERTS, HIDDEN)[-rank:]))
+    if isinstance(function, tuple):
+        small.act_fn = rebuild(function, noise)
+    elif function is not None:
         function = _any_function if function == "other" else function
         small.act_fn = function() if isinstance(function, type) else function
     up = ("gate_up_proj", 2 * WIDTH, HIDDEN) if small.has_gate else ("up_proj", WIDTH, HIDDEN)
@@ -73,6 +79,12 @@ def build(kind: Kind) -> Any:
         own[f"{name}_bias"] = noise(EXPERTS, n) if biased else None
         own[f"{name}_scale_inv"] = noise(EXPERTS)  # `FP8Experts` passes it on, unused beside floats
     return small
+
+
+def norm_of(small: Any) -> NormForm | None:
+    """On rows from far below any `eps` to far above it."""
+    rows = noise(TOKENS, HIDDEN) * torch.logspace(-6, 3, TOKENS, dtype=torch.float32)[:, None]
+    return form_of(small, rows, torch.arange(TOKENS) % EXPERTS)
 
 
 class Touched(Exception):
@@ -94,12 +106,12 @@ def set_traps(small: Any, names: list[str]) -> None:
     small.__class__ = type(cls.__name__, (cls,), {name: trap(name) for name in names})
 
 
-def difference_from_eager(small: Any, activation: Activation | None) -> float:
+def difference_from_eager(small: Any, activation: Activation | None, norm: NormForm | None = None) -> float:
     cls = type(small)
     eager, gate = native.eager_forward(cls), native.decorated_class(cls)._apply_gate
     if gate is not cls._apply_gate and "_apply_gate" not in native.names_in(eager):
         # A subclass has a gate of its own, and the eager code that it inherits spells out the parent's.
         small._apply_gate, activation = MethodType(gate, small), None
     weights, ids = noise(TOKENS, EXPERTS).sigmoid().topk(2)  # their sum is not 1, so that renormalising shows
-    ours = compute(small, activation, tokens(), ids, weights, backend="torch")
+    ours = compute(small, activation, norm, tokens(), ids, weights, backend="torch")
     return difference(ours, eager(small, tokens(), ids, weights))

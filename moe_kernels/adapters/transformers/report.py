@@ -26,13 +26,15 @@ def _local_kind(experts: Any) -> Kind:
 
 
 def _in_place(parent: nn.Module, experts: Any, dtype: torch.dtype, tokens: int) -> str:
-    activation, refusal, implementation = verdict_on(_local_kind(experts))
+    activation, norm, refusal, implementation = verdict_on(_local_kind(experts))
     if refusal is not None:
         return f"not served: left to Transformers' {implementation}: {refusal}"
     if activation is None:
         return "two grouped GEMMs around the model's own gate, which the kernels do not know"
     w13, w2 = weights_of(experts)
-    options = Options(activation, False, None, False, resolve("auto"))
+    options = Options(
+        activation, False, None, False, resolve("auto"), norm and float(experts.post_expert_norm.eps)
+    )
     choice = layer_runner(w13._token_dtype or dtype, w13, w2, top_k_of(parent), None, 0, options).choice
     declined = (f"\n{name} declined: {reason}" for name, reason in choice.declined.items())
     return f"{choice.backend}: {choice.served.describe(tokens)}{''.join(declined)}"
