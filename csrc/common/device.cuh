@@ -111,6 +111,26 @@ MOE_DEVICE uint4 load_streaming(const uint8_t* address) {
   return v;
 }
 
+// Calls `use` with the array as one of its own type.
+template <class Use>
+MOE_DEVICE void with_type(const void* array, Dtype type, Use use) {
+  if (type == Dtype::float32)
+    use(static_cast<const float*>(array));
+  else if (type == Dtype::bfloat16)
+    use(static_cast<const __nv_bfloat16*>(array));
+  else
+    use(static_cast<const __half*>(array));
+}
+
+// Of the first kLanes lanes, in each of them.
+template <int kLanes = 32, class T>
+MOE_DEVICE T warp_sum(T value) {
+#pragma unroll
+  for (int distance = 1; distance < kLanes; distance *= 2)
+    value += __shfl_xor_sync(kAllLanes, value, distance);
+  return value;
+}
+
 // Inclusive scan over the first kLanes lanes of a warp.
 template <int kLanes = 32, class Op>
 MOE_DEVICE int warp_scan(int value, Op op) {

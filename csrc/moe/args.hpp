@@ -21,4 +21,16 @@ struct RoutingArgs {
   int64_t vocabulary;
 };
 
+struct NormWeight {
+  const void* data;  // [experts, hidden], or null for ones
+  Dtype dtype;
+  int64_t stride;  // in elements; 0 if the experts share one row
+};
+
+// As Python's `ExpertNorm`. Only the kernels of a layer that has one read it.
+struct NormArgs {
+  NormWeight input_weight, weight;
+  float eps;
+};
+
 }  // namespace moe

@@ -16,8 +16,8 @@ struct alignas(8) Slot {
 
 enum class Scoring { softmax, sigmoid, sqrtsoftplus };
 
-// `Spec` is generated: kExperts (local), kTopK, kWeightInput, and the fields of Python's `Routing` over
-// kLogits experts (0 if ids are always given).
+// `Spec` is generated: kExperts (local), kTopK, kWeightInput, kNorm, and the fields of Python's `Routing`
+// over kLogits experts (0 if ids are always given).
 template <class Spec>
 struct Router : Spec {
   MOE_DEVICE static Slot route(const RoutingArgs& args, int token) {
@@ -60,17 +60,11 @@ struct Router : Spec {
   template <int kCount>
   MOE_DEVICE static void load_floats(float (&values)[kCount], const void* array, Dtype type, int first,
                                      int last) {
-    const auto load = [&](const auto* typed) {
+    with_type(array, type, [&](const auto* typed) {
 #pragma unroll
       for (int j = 0; j < kCount; ++j)
         values[j] = __ldca(typed + (32 * kCount == Spec::kLogits ? first + j : min(first + j, last)));
-    };
-    if (type == Dtype::float32)
-      load(static_cast<const float*>(array));
-    else if (type == Dtype::bfloat16)
-      load(static_cast<const __nv_bfloat16*>(array));
-    else
-      load(static_cast<const __half*>(array));
+    });
   }
 
   // Keys compare as their floats do, with NaN as minus infinity. Key 0, below all of them, is "not eligible".
@@ -89,15 +83,6 @@ struct Router : Spec {
     x = fmaxf(x, 0.0f) + log1pf(expf(-fabsf(x)));
     asm("sqrt.approx.f32 %0, %0;" : "+f"(x));  // the exact one has a call in it
     return x;
-  }
-
-  // Of the first kLanes lanes, in each of them.
-  template <int kLanes>
-  MOE_DEVICE static float warp_sum(float value) {
-#pragma unroll
-    for (int distance = 1; distance < kLanes; distance *= 2)
-      value += __shfl_xor_sync(kAllLanes, value, distance);
-    return value;
   }
 
   // Whether this lane's group is among the best, by its best key or, with a bias, by its best two.

@@ -24,6 +24,7 @@ struct LayerArgs : Device {
   RoutingArgs routing;
   Weights w13, w2;
   Schedule schedule;
+  NormArgs norm;
 };
 
 struct MatmulArgs : Device {

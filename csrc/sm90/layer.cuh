@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "gemv.cuh"
+#include "moe/norm.cuh"
 #include "moe/plan.cuh"
 #include "tile/kernel.cuh"
 
@@ -12,15 +13,22 @@ namespace moe {
 // Down, and the combine unless down has done it.
 template <class C>
 struct DownGemm {
-  using Separate = Combine<typename C::Router, typename C::P::Element, C::P::kChannels, C::kSplits>;
+  using Router = typename C::Router;
+  using Element = typename C::P::Element;
+  using Separate = std::conditional_t<Router::kNorm, NormedCombine<Router, Element, C::P::kChannels>,
+                                      Combine<Router, Element, C::P::kChannels, C::kSplits>>;
+  static_assert(!Router::kNorm || (!C::kCombines && C::kSplits == 1), "a norm needs whole rows");
 
   static void load() { TileGemm<C>::load(), Separate::load(); }
 
-  static void run(TileArgs args, Scratch scratch, const Device& device) {
+  static void run(TileArgs args, Scratch scratch, const LayerArgs& layer) {
     args.output = scratch.take<uint8_t>(size_t{2} * C::kSplits * args.rows * C::P::kChannels);
     args.combine.y = reinterpret_cast<const uint4*>(args.output);
-    TileGemm<C>::run(args, device);
-    if (!C::kCombines) Separate::run(args.combine, device);
+    TileGemm<C>::run(args, layer);
+    if constexpr (Router::kNorm)
+      Separate::run({args.combine, args.ends, layer.norm}, layer);
+    else if (!C::kCombines)
+      Separate::run(args.combine, layer);
   }
 };
 

@@ -86,6 +86,7 @@ def routing(problem: LayerProblem) -> str:
         kExperts=problem.w2.experts,
         kTopK=problem.top_k,
         kWeightInput=bool(problem.weight_input),
+        kNorm=problem.norm_eps is not None,
         kLogits=routing.experts if problem.routing else 0,
         kScoring=f"Scoring::{routing.scoring}",
         kRenormalize=bool(routing.renormalize),

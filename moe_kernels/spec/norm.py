@@ -1,6 +1,5 @@
 """What some models do to each expert's output before they weight it."""
 
-import math
 from dataclasses import KW_ONLY, dataclass, replace
 
 import torch
@@ -24,7 +23,7 @@ class ExpertNorm:
     input_weight: torch.Tensor | None = None
 
     def __post_init__(self) -> None:
-        if not 2.0**-126 <= self.eps < math.inf:  # without one, a row of zeros would give NaN
+        if not 2.0**-126 <= self.eps < 2.0**127:  # without one, a row of zeros would give NaN
             raise ValueError(f"eps: expected a positive number within float32's range, got {self.eps}")
         object.__setattr__(self, "eps", float(self.eps))
         for name, tensor in self._tensors().items():

@@ -22,8 +22,6 @@ from moe_kernels.runtime import runner
 from moe_kernels.spec.tokens import Scored
 
 VOCABULARY = 50
-# cutlass has no kernel for a norm.
-unless_cutlass = pytest.mark.filterwarnings("ignore::moe_kernels.FallbackWarning")
 
 
 def table_of(target, experts, top_k):
@@ -90,7 +88,6 @@ def test_a_scale_for_each_expert_goes_by_its_global_id(target, kind):
     assert oracle.error(routing(logits, token_ids=token_ids)[0], weights) < 1e-6
 
 
-@unless_cutlass
 @pytest.mark.parametrize(
     ("shapes", "hidden", "format"),
     [
@@ -104,7 +101,7 @@ def test_a_scale_for_each_expert_goes_by_its_global_id(target, kind):
 def test_a_norm_comes_after_the_bias_and_before_the_weight(target, shapes, hidden, format):
     factors = {name: 1 + 0.5 * target.randn(*shape, seed=len(name)) for name, shape in shapes.items()}
     norm = ExpertNorm(0.1, **{name: factor.bfloat16() for name, factor in factors.items()})
-    case = target.case(format, (8, hidden, 128), bias=True, expert_norm=norm, backend=target.or_fallback)
+    case = target.case(format, (8, hidden, 128), bias=True, expert_norm=norm)
     for tokens in (3, 40):
         x, logits = case.inputs(tokens)
         case.check(x, logits)
@@ -112,9 +109,8 @@ def test_a_norm_comes_after_the_bias_and_before_the_weight(target, shapes, hidde
         case.check(x, weights, ids.where(ids != 2, -1))
 
 
-@unless_cutlass
 def test_a_norm_leaves_zeros_and_keeps_a_bad_token_to_itself(target):
-    case = target.case(expert_norm=ExpertNorm(), backend=target.or_fallback, batch_invariant=True)
+    case = target.case(expert_norm=ExpertNorm(), batch_invariant=True)
     x, logits = case.inputs(6)
     x[0] = 0
     clean = case.check(x, logits)
@@ -127,8 +123,7 @@ def whole_case(target=TORCH, seed=0):
     scale, weight = target.randn(8, seed=seed).exp(), target.randn(8, 128, seed=seed)
     routing = Routing(2, table=table_of(target, 8, 2).roll(seed, 0), expert_scale=scale)
     norm = ExpertNorm(0.01, weight=weight, input_weight=target.randn(128, seed=seed + 1))
-    options = {"activation": oracle.activation("situ"), "backend": target.or_fallback}
-    return target.case(routing=routing, expert_norm=norm, **options)
+    return target.case(routing=routing, expert_norm=norm, activation=oracle.activation("situ"))
 
 
 def check(case, layer):
@@ -207,7 +202,7 @@ def test_chunks_cut_the_token_ids():
 
 
 def test_a_graph_replays_with_other_token_ids(gpu_target):
-    case = gpu_target.case(routing=Routing(2, table=table_of(gpu_target, 8, 2)))
+    case = whole_case(gpu_target)
     (x, logits), token_ids = case.inputs(9), token_ids_of(gpu_target, 9)
     graph, y = capture(lambda: case.layer(x, logits, token_ids=token_ids))
     token_ids.copy_(token_ids.flip(0))

@@ -39,7 +39,7 @@ LAYERS = {
     "fp8-one-block": lambda: problems.layer("fp8-tensor", 8, 128, 128, 2),
     "fp8-two-blocks": lambda: problems.layer("fp8-channel", 8, 256, 256, 2),
     "fp8-widened": lambda: problems.layer("fp8-block", 128, 2048, 768, 8, precision="16bit"),
-    "int8": lambda: problems.layer("int8-channel", 128, 2048, 768, 8),
+    "int8": lambda: problems.layer("int8-channel", 128, 2048, 768, 8, norm_eps=1e-6),
     "int8-groups": lambda: with_blocks(problems.layer("int8-channel", 8, 512, 512, 2), (1, 32)),
     "int8-int8": lambda: problems.layer("int8-channel", 8, 1024, 512, 2, precision="int8"),
     "int4": lambda: problems.layer("int4-g32", 384, 7168, 256, 8),

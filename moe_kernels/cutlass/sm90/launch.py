@@ -11,6 +11,7 @@ from ...common.torch_internals import allocate, current_stream, free
 from ...jit import args
 from ...jit.library import Library
 from ...spec.family import Stacks
+from ...spec.norm import ExpertNorm
 from ...spec.problems import LayerProblem, MatmulProblem
 from ...spec.tokens import Chosen, Grouped, Scored
 from ...spec.workspace import workspace_bytes
@@ -22,6 +23,21 @@ from .kernels import Kernels, layer_kernels, tilings
 _DTYPES = {dtype: args.enum("Dtype")[dtype_name(dtype)] for dtype in FLOATS}
 _routing, _schedule = args.packer("RoutingArgs"), args.packer("Schedule")
 _layer, _matmul = args.packer("LayerArgs", "Weights"), args.packer("MatmulArgs", "Weights")
+_norm_weight, _norm = args.packer("NormWeight"), args.packer("NormArgs")
+
+
+def _pack_norm(norm: ExpertNorm) -> bytes:
+    def weight(tensor: torch.Tensor | None) -> bytes:
+        if tensor is None:
+            return _norm_weight(data=None, dtype=0, stride=0)
+        return _norm_weight(
+            data=tensor, dtype=_DTYPES[tensor.dtype], stride=tensor.shape[-1] * (tensor.dim() - 1)
+        )
+
+    return _norm(input_weight=weight(norm.input_weight), weight=weight(norm.weight), eps=norm.eps)
+
+
+_NO_NORM = _pack_norm(ExpertNorm())
 
 
 def _sms(device: torch.device) -> int:
@@ -104,6 +120,7 @@ class LayerPacker:
             w13=weights[0],
             w2=weights[1],
             schedule=plan.schedule,
+            norm=_NO_NORM if tokens.norm is None else _pack_norm(tokens.norm),
         )
 
 

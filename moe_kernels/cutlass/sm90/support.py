@@ -59,7 +59,6 @@ def check_weights(name: str, weights: Projection, dtype: torch.dtype, gated: boo
 def check_layer(problem: LayerProblem) -> None:
     check_weights("w13", problem.w13, problem.dtype, problem.activation.gated)
     check_weights("w2", problem.w2, problem.dtype, gated=False)
-    _require(problem.norm_eps is None, "it has no kernel for a norm after each expert")
     precision = tile_precision(problem)
     _require(
         precision or fragments.FP8_LAYOUT not in (problem.w13.layout, problem.w2.layout),
