@@ -75,7 +75,7 @@ def parsed(settings):
 
 
 @contextlib.contextmanager
-def _awq_allowed():
+def awq_allowed():
     """SGLang asks the GPU and its compiled kernels before it accepts AWQ."""
     from sglang.srt.layers.quantization import moe_wna16
     from sglang.srt.layers.quantization.awq import awq
@@ -129,7 +129,7 @@ def build(checkpoint, kind=None, **options):
     if checkpoint.fused:
         options |= {"gemm1_alpha": 1.702, "gemm1_clamp_limit": 7.0, "with_bias": True}
         options["use_weight_loader_fused"] = checkpoint.format == "dense"
-    with torch.device(DEVICE), _awq_allowed():
+    with torch.device(DEVICE), awq_allowed():
         return FusedMoE(
             EXPERTS,
             HIDDEN,
@@ -160,6 +160,8 @@ def _fill(layer, checkpoint):
         if not hasattr(layer, name):  # as the models that have such checkpoints rename them
             name = f"{name}_inv" if suffix == "weight_scale" else name.removesuffix("_packed")
         parameter = getattr(layer, name)
+        if (parameter.dtype, tensor.dtype) == (torch.float8_e8m0fnu, torch.uint8):  # as MiMo's model does
+            tensor = 2.0 ** (tensor.float() - 127)
         parameter.weight_loader(parameter, tensor, name, shard, expert)
 
 

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import families
 import oracle
 import pytest
 import torch
@@ -167,6 +168,11 @@ def test_a_cut_group_is_divided_no_further_than_needed(group, shard, count):
 def test_groups_that_no_division_fits_are_left(sizes):
     with pytest.raises(policy.Unserved, match="groups of 128"):
         groups.repeats(Scheme("int4", grouping=SimpleNamespace(group_size=128)), *sizes)
+
+
+def test_the_docs_list_the_families_that_are_tested():
+    docs = Path(__file__).parents[2] / "docs/serving.md"
+    assert f"\n\n{families.table()}\n\n" in docs.read_text(), families.table()
 
 
 def test_a_mistyped_switch_is_not_taken_for_off(monkeypatch):

@@ -97,7 +97,7 @@ def quant_config(kind):
 
 
 @contextlib.contextmanager
-def _any_capability():
+def any_capability():
     """moe_wna16 refuses AWQ on a device that has no compute capability."""
     from vllm.model_executor.layers.quantization import moe_wna16
     from vllm.platforms.interface import DeviceCapability
@@ -124,8 +124,8 @@ class Layer:
                 "activation": "swigluoai",
                 "routed_experts_cls": GptOssRoutedExperts,
             }
-        with self._current(), torch.device(DEVICE), _any_capability():
-            self.moe = FusedMoEFactory(
+        with self._current(), torch.device(DEVICE), any_capability():
+            self.model = self.moe = FusedMoEFactory(
                 EXPERTS,
                 top_k,
                 HIDDEN,
@@ -151,8 +151,8 @@ class Layer:
         with self._current():
             self._load(checkpoint)
             if self.method.uses_meta_device:
-                finalize_layerwise_processing(self.moe, MODEL_CONFIG)
-            process_weights_after_loading(self.moe, MODEL_CONFIG, torch.device(DEVICE))
+                finalize_layerwise_processing(self.model, MODEL_CONFIG)
+            process_weights_after_loading(self.model, MODEL_CONFIG, torch.device(DEVICE))
 
     @contextlib.contextmanager
     def _current(self):
@@ -164,7 +164,10 @@ class Layer:
 
     def _load(self, checkpoint):
         if not checkpoint.fused:
-            named = ((f"{PREFIX}.{e}.{name}.{suffix}", t) for e, name, suffix, t in checkpoint.tensors())
+            names = {name: getattr(self.experts, f"ckpt_{name}_name") for name in checkpoint.projections}
+            if not checkpoint.activation.gated:  # vLLM has the only projection in the gate's place
+                names["up_proj"] = self.experts.ckpt_gate_proj_name
+            named = ((f"{PREFIX}.{e}.{names[name]}.{end}", t) for e, name, end, t in checkpoint.tensors())
             if (config := self.experts.quant_config) is not None:  # as vLLM's AutoWeightsLoader does
                 named = config.get_checkpoint_weight_mapper().apply(named)
             list(self.moe.load_weights((name.removeprefix(f"{PREFIX}."), tensor) for name, tensor in named))
@@ -183,11 +186,16 @@ class Layer:
             self._load(checkpoint)
             finish_reload(self.moe, MODEL_CONFIG, torch.device(DEVICE))
 
-    def __call__(self, x, logits, is_padding=None):
+    @contextlib.contextmanager
+    def _forward(self, tokens, is_padding=None):
         from vllm.forward_context import set_forward_context
 
         with (
             self._current(),
-            set_forward_context(None, self.config, num_tokens=len(x), is_padding=is_padding),
+            set_forward_context(None, self.config, num_tokens=tokens, is_padding=is_padding),
         ):
+            yield
+
+    def __call__(self, x, logits, is_padding=None):
+        with self._forward(len(x), is_padding):
             return self.moe(x, logits)

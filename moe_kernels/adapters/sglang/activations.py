@@ -20,7 +20,7 @@ def activation(
         if (name, gated) == ("silu", True):
             if alpha is not None and clamp and beta in (None, 1):
                 return Activation("swiglu_oai", alpha=alpha, limit=clamp)
-            if alpha is None and not clamp:  # Step 5 passes 0 for none
+            if alpha is None and clamp is None:
                 return Activation("silu", limit=limit)
             if alpha is None and limit is None:
                 return Activation("swiglu_step", limit=clamp)

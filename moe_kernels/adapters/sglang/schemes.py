@@ -58,6 +58,8 @@ _PLANS: dict[str, Callable[[Any, Any], Scheme | None]] = {
 def plan(layer: FusedMoE, method: FusedMoEMethodBase) -> Scheme | None:
     """From the settings alone. None if the tensors are to tell."""
     owner, settings = layer.scheme or method, schemes.settings(layer, method)
+    if not isinstance(method, FusedMoEMethodBase):  # a wrapper, which lays the weights out for its own kernel
+        raise Unserved(f"the weight layout of {type(method).__name__}")
     for each in (method, owner):
         schemes.check_origin(stock_class(each), "sglang.srt.layers.quantization.")
     if isinstance(method, UnquantizedFusedMoEMethod):
