@@ -1,11 +1,12 @@
 """A layer split over the ranks of a `torch.distributed` group."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import distributed
 
 from .checkpoint.files import PathLike
+from .checkpoint.frame import FramedMoE, FramedShard
 from .checkpoint.pretrained import Checkpoint
 from .common.checks import FLOATS, check_choice, check_tensor, check_type
 from .layer import FusedMoE
@@ -153,4 +154,5 @@ def shard(
     kept = ("activation", "router", "shared_expert", "activation_precision", "batch_invariant")
     options = {name: getattr(layer, name) for name in kept}
     local = FusedMoE(w13, w2, layer.routing, expert_norm=norm, backend=layer._requested, **options)
-    return ShardedMoE(local, experts, part, group, tokens)
+    routed = ShardedMoE(local, experts, part, group, tokens)
+    return cast(ShardedMoE, FramedShard(layer.frame, routed)) if isinstance(layer, FramedMoE) else routed

@@ -52,15 +52,6 @@ class FramedMoE(FusedMoE):
         out = call.pop("out", None)
         return ops.deliver(self.frame(super().forward, x, router_logits, **call), out)
 
-    def save(self, path: object) -> None:
-        raise ValueError(
-            "a layer with a frame (projections, norms or a bias around its experts) cannot be saved; "
-            "keep its state_dict(), or read it again with from_pretrained"
-        )
-
-    def shard(self, group: Any = None, *, by: str = "experts", tokens: str = "replicated") -> nn.Module:
-        return FramedShard(self.frame, super().shard(group, by=by, tokens=tokens))
-
 
 class FramedShard(nn.Module):
     """One rank's routed experts, in the whole of the frame."""

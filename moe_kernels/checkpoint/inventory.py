@@ -2,7 +2,8 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -11,7 +12,6 @@ from ..formats.dense import DTYPES
 from ..spec.activation import IDENTITY, Activation
 from ..spec.partition import Part, cut_w2, cut_w13
 from ..spec.problems import LayerProblem, MatmulProblem, Options, default_precision, layer_problem
-from ..spec.projection import Projection
 from ..spec.routing import Routing
 from ..spec.weights import ExpertWeights
 from .description import ModelDescription
@@ -62,54 +62,92 @@ def with_precision(model: ModelDescription, precision: str) -> ModelDescription:
 
 def stored_as(model: ModelDescription, schemes: Schemes) -> ModelDescription:
     """With all of its experts, routed and shared, in these schemes."""
-    return dataclasses.replace(
-        model, _schemes=tuple(filter(None, schemes)), _routed=(schemes,), _shared=(schemes,)
+    present = tuple(filter(None, schemes))
+    return dataclasses.replace(model, _schemes=present, _routed=(schemes,), _shared=(schemes,), _ways=None)
+
+
+def kinds(model: ModelDescription) -> list[ModelDescription]:
+    """One for each set of layers whose routed experts have one recipe and one format that we read."""
+    layers: dict[tuple[Any, int], list[int]] = {}
+    for layer in model.layers:
+        if isinstance(way := model._ways[layer] if model._ways else 0, int):
+            layers.setdefault((model._recipes and model._recipes[layer], way), []).append(layer)
+
+    def kind(numbers: list[int], way: int) -> ModelDescription:
+        recipe, stored = model._recipe(numbers[0]), stored_as(model, model._stored()[way])
+        return dataclasses.replace(
+            stored, layers=tuple(numbers), routing=recipe.routing, activation=recipe.activation
+        )
+
+    return [kind(numbers, way) for (_, way), numbers in layers.items()]
+
+
+def part_of(model: ModelDescription, experts: int, channels: range) -> Pair:
+    """The weights of a rank that holds so many experts, and these intermediate channels of each."""
+    w13, w2 = dataclasses.replace(model, experts=experts).empty_weights()
+    return cut_w13(w13, channels, gated=model.activation.gated), cut_w2(w2, channels)
+
+
+def expert_counts(model: ModelDescription, ep: int) -> list[int]:
+    return list(dict.fromkeys(len(Part("experts", rank, ep).experts(model.experts)) for rank in range(ep)))
+
+
+def shards(model: ModelDescription, tp: int, ep: int) -> list[Pair]:
+    """Every rank's weights under `FusedMoE.shard`."""
+    format = model.empty_weights()[1].format
+    parts = (Part("intermediate", rank, tp).channels(model.intermediate, format) for rank in range(tp))
+    return [part_of(model, *part) for part in itertools.product(expert_counts(model, ep), parts)]
+
+
+def _even_shards(model: ModelDescription, tp: int, ep: int) -> list[Pair]:
+    """As most frameworks split."""
+    if model.intermediate % (tp * model.empty_weights()[1].spec().traits.group):
+        return []
+    return [part_of(model, count, range(model.intermediate // tp)) for count in expert_counts(model, ep)]
+
+
+def posed(kind: ModelDescription, weights: Pair, batch_invariant: bool) -> list[LayerProblem]:
+    """By a rank's routed experts. A configuration does not say whether gate and up share a scale."""
+    routing, eps = kind.routing, kind._recipe(kind.layers[0]).norm_eps
+    options = Options(
+        kind.activation, routing.weight_input, kind.activation_precision, batch_invariant, "cutlass", eps
     )
-
-
-def laid_out(problem: LayerProblem, foresee: Callable[[Projection, bool], Projection]) -> LayerProblem:
-    w13, w2 = (foresee(weights, problem.wants_fp8_layout) for weights in (problem.w13, problem.w2))
-    return dataclasses.replace(problem, w13=w13, w2=w2)
-
-
-def _shards(model: ModelDescription, tp: int, ep: int) -> Iterator[Pair]:
-    """Every rank's weights under `FusedMoE.shard`, then under the even split of vLLM and SGLang."""
-    for experts in dict.fromkeys(len(Part("experts", rank, ep).experts(model.experts)) for rank in range(ep)):
-        w13, w2 = dataclasses.replace(model, experts=experts).empty_weights()
-        parts = [Part("intermediate", rank, tp).channels(model.intermediate, w2.format) for rank in range(tp)]
-        if model.intermediate % (tp * w2.spec().traits.group) == 0:
-            parts.append(range(model.intermediate // tp))
-        for channels in parts:
-            yield cut_w13(w13, channels, gated=True), cut_w2(w2, channels)
-
-
-def _problem(
-    model: ModelDescription, weights: Pair, routing: Routing, logits: int, fixed: bool
-) -> LayerProblem:
-    options = Options(model.activation, routing.weight_input, model.activation_precision, fixed, "cutlass")
-    return layer_problem(model.dtype, *weights, routing.top_k, routing.spec(logits), options)
+    problem = layer_problem(kind.dtype, *weights, routing.top_k, routing.spec(kind.experts), options)
+    if problem.w13.granularity != "halves":
+        return [problem]
+    return [problem, dataclasses.replace(problem, w13=problem.w13.replace(granularity="tensor"))]
 
 
 def routed_problems(
     model: ModelDescription, *, tp: int = 1, ep: int = 1, batch_invariant: bool = False
 ) -> list[LayerProblem]:
-    """For each rank's routed experts in each layer's format."""
-    problems = []
-    for variant in (stored_as(model, schemes) for schemes in model._stored()):
-        for weights in _shards(variant, tp, ep):
-            problems.append(
-                problem := _problem(variant, weights, model.routing, model.experts, batch_invariant)
-            )
-            if problem.w13.granularity == "halves":  # a configuration does not say if they share a scale
-                problems.append(dataclasses.replace(problem, w13=problem.w13.replace(granularity="tensor")))
+    """For each rank's routed experts, in each kind of layer."""
+    problems = (
+        problem
+        for kind in kinds(model)
+        for weights in (*shards(kind, tp, ep), *_even_shards(kind, tp, ep))
+        for problem in posed(kind, weights, batch_invariant)
+    )
     return list(dict.fromkeys(problems))
+
+
+def _shared_problems(model: ModelDescription, batch_invariant: bool) -> Iterator[LayerProblem]:
+    """Quantisers often leave the shared expert alone, and do not always say so."""
+    recipes = dict.fromkeys(model._recipe(kind.layers[0]) for kind in kinds(model))
+    for recipe, schemes in itertools.product(recipes, (*model._stored(shared=True), (None, None))):
+        variant = stored_as(model, schemes)
+        settings = variant.activation_precision, batch_invariant, "cutlass", recipe.shared_norm_eps
+        options = Options(recipe.shared_activation, False, *settings)
+        weights = variant.empty_weights(shared=True)
+        yield layer_problem(model.dtype, *weights, 1, recipe.shared_routing.spec(1), options)
 
 
 def _as_adapters_pose(problem: LayerProblem, model: ModelDescription) -> Iterator[LayerProblem]:
     """Frameworks may route by themselves, ignore `weight_only`, or keep the checkpoint's memory order."""
     orders = [problem]
     if model._family.transposed and not problem.w13.traits.is_quantized and not problem.w13.interleaved:
-        orders.append(laid_out(problem, lambda weights, _: weights.transposed()))
+        w13, w2 = problem.w13.transposed(), problem.w2.transposed()
+        orders.append(dataclasses.replace(problem, w13=w13, w2=w2))
     precisions = dict.fromkeys([problem.precision, default_precision(problem.w2.format)])
     for order, precision, routing in itertools.product(orders, precisions, (problem.routing, None)):
         yield dataclasses.replace(order, precision=precision, routing=routing)
@@ -130,12 +168,7 @@ def layer_problems(
     routed = routed_problems(model, tp=tp, ep=ep, batch_invariant=batch_invariant)
     problems = [variant for problem in routed for variant in _as_adapters_pose(problem, model)]
     if model.shared_intermediate:
-        routing = model._family.shared_routing
-        # Quantisers often leave the shared expert alone, and do not always say so.
-        for schemes in (*model._stored(shared=True), (None, None)):
-            variant = stored_as(model, schemes)
-            weights = variant.empty_weights(shared=True)
-            problems.append(_problem(variant, weights, routing, 1, batch_invariant))
+        problems += _shared_problems(model, batch_invariant)
     return list(dict.fromkeys(itertools.chain.from_iterable(map(_with_any_scales, problems))))
 
 

@@ -71,24 +71,25 @@ def _implied(model: ModelDescription) -> dict[str, Any]:
 
 
 def _with_schemes(model: ModelDescription, declared: Declaration, source: Config) -> ModelDescription:
-    def stored(routed: bool) -> tuple[Schemes, ...]:
-        ways, refused = dict[Any, None](), dict[int, str]()
+    def stored(routed: bool) -> tuple[tuple[Schemes, ...], dict[int, int | str]]:
+        pairs, refused = dict[int, Any](), dict[int, str]()
         for layer in model.layers:
             pair = tuple(map(declared.of, modules(model._family, layer, routed=routed)))
             if reasons := [verdict.reason for verdict in pair if isinstance(verdict, Unsupported)]:
                 refused[layer] = reasons[0]
             else:
-                ways[pair] = None
+                pairs[layer] = pair
         if refused:
             reason = next(iter(refused.values()))
-            if routed and not ways:
+            if routed and not pairs:
                 raise source.error(reason)
             source.warn(f"the {'routed' if routed else 'shared'} experts of layers {list(refused)}: {reason}")
-        return tuple(sorted(ways, key=lambda pair: not any(pair)))
+        ways = tuple(sorted(dict.fromkeys(pairs.values()), key=lambda pair: not any(pair)))
+        return ways, {**{layer: ways.index(pair) for layer, pair in pairs.items()}, **refused}
 
-    routed, shared = stored(True), stored(False) if model.shared_intermediate else ()
+    (routed, by_layer), shared = stored(True), stored(False)[0] if model.shared_intermediate else ()
     schemes = tuple(dict.fromkeys(scheme for pair in routed for scheme in pair if scheme))
-    return dataclasses.replace(model, _schemes=schemes, _routed=routed, _shared=shared)
+    return dataclasses.replace(model, _schemes=schemes, _routed=routed, _shared=shared, _ways=by_layer)
 
 
 def _text_config(config: Config) -> tuple[Config, list[str]]:

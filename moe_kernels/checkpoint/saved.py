@@ -28,6 +28,7 @@ from ..spec.norm import NORM_TENSORS, ExpertNorm
 from ..spec.routing import ROUTING_TENSORS, Routing
 from ..spec.weights import ExpertWeights
 from .files import CheckpointError, PathLike, parse_json
+from .frame import FramedMoE
 from .gates import AlwaysOn, Router
 from .tensors import Entry, TensorFile
 from .unread import deferred
@@ -71,6 +72,11 @@ def _describe_layer(layer: FusedMoE) -> dict[str, Any]:
 
 def save(layer: FusedMoE, path: PathLike) -> None:
     """In the checkpoint layout. `path` keeps its old contents until the new ones are whole on disk."""
+    if isinstance(layer, FramedMoE):
+        raise ValueError(
+            "a layer with a frame (projections, norms or a bias around its experts) cannot be saved; "
+            "keep its state_dict(), or read it again with from_pretrained"
+        )
     path, tensors, storages = Path(path).expanduser().resolve(), {}, set()
     if not path.parent.is_dir() or path.is_dir():
         raise CheckpointError(f"{path}: expected the name of a file in a folder that exists")

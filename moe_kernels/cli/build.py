@@ -47,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _layer_units(model: ModelDescription, **options: Any) -> Iterator[Unit]:
     essential = inventory.routed_problems(inventory.stored_as(model, model._stored()[0]), **options)
     for posed in inventory.layer_problems(model, **options):
-        layer = inventory.laid_out(posed, sm90.FAMILY.foresee)
+        layer = sm90.FAMILY.laid_out(posed)
         label = f"layer: {layer}, routed {'here' if layer.routing else 'by the caller'}"
         try:
             support.check_layer(layer)

@@ -6,14 +6,12 @@ read. Each range of token counts is saved when it is done, and an interrupted ru
 
 import argparse
 import dataclasses
-import functools
 import statistics
 
 from .. import tuning
 from ..checkpoint import ModelDescription, inventory
 from ..common.errors import Declined
 from ..runtime import dispatch, tuned
-from ..spec.family import Family
 from ..spec.problems import LayerProblem
 from ..tuning.search import TOKENS
 from . import arguments, model_options
@@ -30,16 +28,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _served(model: ModelDescription, args: argparse.Namespace) -> list[tuple[LayerProblem, str]]:
     """The problems with the back end, and so the layout, that loading the model would choose."""
-
-    def ask(posed: LayerProblem, backend: str, family: Family) -> tuple[LayerProblem, str]:
-        problem = dataclasses.replace(inventory.laid_out(posed, family.foresee), device=args.device)
-        family.check(problem)  # without a build, which the tuner does in parallel with its others
-        return problem, backend
-
-    request = dispatch.resolve(args.backend)
     problems = inventory.routed_problems(model, tp=args.tp, batch_invariant=args.batch_invariant)
-    asks = (functools.partial(ask, problem) for problem in problems)
-    return [dispatch.first(request, LayerProblem, args.device, each).served for each in asks]
+    on_device = (dataclasses.replace(problem, device=args.device) for problem in problems)
+    choices = (dispatch.foresee(each, args.device, dispatch.resolve(args.backend)) for each in on_device)
+    return [(choice.served, choice.backend) for choice in choices]
 
 
 def run(args: argparse.Namespace) -> int:

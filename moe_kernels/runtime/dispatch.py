@@ -33,6 +33,7 @@ _REQUESTS = ("auto", *BACKENDS)
 _kernels: dict[tuple[Family, Any], Any] = {}
 
 Served = TypeVar("Served")
+Place = torch.device | tuple[int, int]  # the second is the compute capability of a GPU that need not be here
 
 
 @dataclass(frozen=True)
@@ -71,29 +72,32 @@ def _families(backend: str) -> list[Family]:
         raise Declined(f"{error}; install it") from error
 
 
-def _ask_families(backend: str, kind: type, device: torch.device, ask: Callable[[Family], Served]) -> Served:
+def _wrong_place(family: Family, place: Place) -> str | None:
+    return family.wrong_chip(place) if isinstance(place, torch.device) else family.wrong_capability(place)
+
+
+def _ask_families(backend: str, kind: type, place: Place, ask: Callable[[Family], Served]) -> Served:
     """The reason that counts is that of the first family which is meant for this chip."""
     if not (able := [family for family in _families(backend) if kind in family.kernels]):
         raise Declined("it has no kernel for this call")
     refusals = []
     for family in able:
         try:
-            if family.wrong_chip(device) is None:
+            if _wrong_place(family, place) is None:
                 return ask(family)
         except Declined as reason:
             refusals.append(str(reason))  # its traceback would keep a repacked copy alive
-    raise Declined(refusals[0] if refusals else able[0].wrong_chip(device))
+    raise Declined(refusals[0] if refusals else _wrong_place(able[0], place))
 
 
-def first(
-    request: str, kind: type, device: torch.device, ask: Callable[[str, Family], Served]
-) -> Choice[Served]:
+def first(request: str, kind: type, place: Place, ask: Callable[[str, Family], Served]) -> Choice[Served]:
     """The answer of the first family that has kernels for this `kind` of problem, and does not decline."""
+    device = place if isinstance(place, torch.device) else torch.device("meta")
     declined: dict[str, str] = {}
     for backend in _candidates(request):
         try:
             with made_current(device):
-                served = _ask_families(backend, kind, device, functools.partial(ask, backend))
+                served = _ask_families(backend, kind, place, functools.partial(ask, backend))
         except Declined as reason:
             declined[backend] = str(reason)
             continue
@@ -132,6 +136,16 @@ def kernel(problem: Any, request: str) -> Choice[Any]:
         return default
 
     return first(request, type(problem), problem.device, ask)
+
+
+def foresee(problem: LayerProblem, place: Place, request: str) -> Choice[LayerProblem]:
+    """What `prepare_layer` will choose, without weights or a build, if the scales are like a real model's."""
+
+    def ask(_: str, family: Family) -> LayerProblem:
+        family.check(laid_out := family.laid_out(problem))
+        return laid_out
+
+    return first(request, LayerProblem, place, ask)
 
 
 def prepare_layer(

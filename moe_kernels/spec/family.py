@@ -1,11 +1,12 @@
 """The interface between the dispatcher and a set of kernels."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import torch
 
+from .problems import LayerProblem
 from .projection import Projection
 from .weights import ExpertWeights
 
@@ -32,7 +33,14 @@ class Family:
 
     kernels: Mapping[type, Callable[[Any], Any]]  # by the type of a problem: builds its kernel
     wrong_chip: Callable[[torch.device], str | None] = lambda device: None  # the reason, if it is
+    # The same for an NVIDIA GPU that need not be here, by its compute capability.
+    wrong_capability: Callable[[tuple[int, int]], str | None] = lambda capability: None
     check: Callable[[Any], object] = lambda problem: None  # before a build; needs no GPU
     # From the checkpoint layout, and whether it is for fp8 activations. `foresee` tells what that will give.
     prepare: Callable[[ExpertWeights, bool], ExpertWeights] = lambda weights, for_fp8: weights
     foresee: Callable[[Projection, bool], Projection] = lambda projection, for_fp8: projection
+
+    def laid_out(self, problem: LayerProblem) -> LayerProblem:
+        """What a problem in the checkpoint layout will be once its weights are prepared."""
+        w13, w2 = (self.foresee(weights, problem.wants_fp8_layout) for weights in (problem.w13, problem.w2))
+        return replace(problem, w13=w13, w2=w2)

@@ -4,7 +4,7 @@ from ..common.errors import Declined
 from ..formats.base import CHECKPOINT
 from ..spec.family import Family
 from ..spec.problems import LayerProblem, MatmulProblem
-from .chip import chip_of, wrong_chip
+from .chip import chip_of, wrong_capability, wrong_chip
 from .layer import Layer
 from .matmul import Matmul
 
@@ -23,5 +23,6 @@ FAMILY = Family(
         MatmulProblem: lambda problem: Matmul(problem, chip_of(problem.device)),
     },
     wrong_chip=wrong_chip,
+    wrong_capability=wrong_capability,
     check=_check,
 )

@@ -37,6 +37,14 @@ class Chip:
 INTERPRETER = Chip("interpreter", 89, 227 << 10, 1)
 
 
+def wrong_capability(capability: tuple[int, int]) -> str | None:
+    return (
+        "the GPU is sm_{}{}, and the kernels need sm_80 or later".format(*capability)
+        if capability < (8, 0)
+        else None
+    )
+
+
 def wrong_chip(device: torch.device) -> str | None:
     if INTERPRETED and device.type in ("cpu", "cuda"):
         return None
@@ -47,9 +55,7 @@ def wrong_chip(device: torch.device) -> str | None:
         )
     if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
         return "Triton builds its launchers with a C compiler and there is none; install gcc or set CC"
-    if (gpu := torch.cuda.get_device_properties(device)).major < 8 and not torch.version.hip:
-        return f"{gpu.name} is sm_{gpu.major}{gpu.minor}, and the kernels need sm_80 or later"
-    return None
+    return None if torch.version.hip else wrong_capability(torch.cuda.get_device_capability(device))
 
 
 def chip_of(device: torch.device) -> Chip:

@@ -14,11 +14,11 @@ from huggingface_hub.errors import StrictDataclassClassValidationError
 from torch import distributed
 
 from moe_kernels import FusedMoE
-from moe_kernels.checkpoint import CheckpointError, describe
+from moe_kernels.checkpoint import CheckpointError, describe, save
 from moe_kernels.checkpoint.families import FAMILIES, REFUSED, TEXT_FAMILIES
 from moe_kernels.checkpoint.frame import FramedMoE
 from moe_kernels.checkpoint.pretrained import Checkpoint
-from moe_kernels.parallel import ShardedMoE
+from moe_kernels.parallel import ShardedMoE, shard
 from moe_kernels.spec.partition import Part
 
 pytestmark = pytest.mark.filterwarnings("error:.*(config.json|safetensors)")
@@ -94,7 +94,7 @@ def test_a_layer_is_saved_whole_or_not_at_all(architecture, tmp_path):
     (layer, _), path = loaded(architecture, tmp_path), tmp_path / "layer.safetensors"
     if isinstance(layer, FramedMoE):
         with pytest.raises(ValueError, match=r"a layer with a frame .* cannot be saved"):
-            layer.save(path)
+            save(layer, path)
     else:
         layer.save(path)
         assert torch.equal(run(FusedMoE.load(path)), run(layer))
@@ -114,7 +114,7 @@ def test_a_layer_is_sharded_whole_or_not_at_all(architecture, tmp_path, one_rank
     layer, wanted = loaded(architecture, tmp_path)
     number, checkpoint = describe(tmp_path).layers[-1], Checkpoint(tmp_path)
     for tokens in ("replicated", "local"):
-        assert oracle.error(run(layer.shard(tokens=tokens)), wanted) < 1e-5
+        assert oracle.error(run(shard(layer, tokens=tokens)), wanted) < 1e-5
     if isinstance(layer, FramedMoE):
         with pytest.raises(CheckpointError, match=r"has a frame .* use FusedMoE.from_pretrained"):
             ShardedMoE.from_pretrained(tmp_path, layer=number)
@@ -124,8 +124,8 @@ def test_a_layer_is_sharded_whole_or_not_at_all(architecture, tmp_path, one_rank
         total = 0 if layer.shared_expert is None else layer.shared_expert(X)
         for part in (Part(by, rank, 2) for rank in range(2)):
             local = checkpoint.layer(number, part, "cpu", None)
-            shard = ShardedMoE(local, EXPERTS, part, None, "replicated")
-            total = total + shard.local(X, token_ids=TOKEN_IDS, expert_map=shard.expert_map)
+            rank = ShardedMoE(local, EXPERTS, part, None, "replicated")
+            total = total + rank.local(X, token_ids=TOKEN_IDS, expert_map=rank.expert_map)
         return total
 
     assert oracle.error(sum_of_ranks("experts"), wanted) < 1e-5

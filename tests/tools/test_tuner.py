@@ -16,12 +16,12 @@ import moe_kernels
 from moe_kernels.checkpoint import inventory
 from moe_kernels.cli import main
 from moe_kernels.common.errors import Declined
+from moe_kernels.cutlass import sm90
 from moe_kernels.cutlass.sm90 import schedule as rules
 from moe_kernels.cutlass.sm90 import variants
 from moe_kernels.cutlass.sm90.kernels import Tiling, layer_kernels
 from moe_kernels.runtime import dispatch, runner, tuned
 from moe_kernels.runtime.tuned import Setting
-from moe_kernels.spec.projection import Projection
 from moe_kernels.spec.weights import repack
 from moe_kernels.tuning import search, trial
 
@@ -44,7 +44,7 @@ def problem_of(layer):
 def planned(format="bf16", **options):
     model = inventory.plain_model(128, 2048, 768, moe_kernels.Routing(8), oracle.SILU)
     problem = inventory.routed_problems(inventory.in_format(model, format), **options)[0]
-    return inventory.laid_out(problem, Projection.repacked)
+    return sm90.FAMILY.laid_out(problem)
 
 
 @pytest.mark.parametrize(

@@ -120,6 +120,8 @@ def _read_nvfp4(
 
 
 def _layer_number(name: str) -> int:
+    if "talker" in name.split("."):  # Qwen's Omni models, whose thinker has layers of the same numbers
+        raise Unserved("only the thinker's layers can be looked up in the checkpoint")
     if (number := re.search(r"layers\.(\d+)\.", name)) is None:
         raise Unserved("its name has no layer number to look up in the checkpoint")
     return int(number[1])

@@ -11,12 +11,16 @@ from ...spec.weights import ExpertWeights, repack
 from . import launch, support
 
 
+def _wrong_capability(capability: tuple[int, int]) -> str | None:
+    if capability != (9, 0):
+        return "it needs a Hopper GPU (compute capability 9.0), not {}.{}".format(*capability)
+    return None
+
+
 def _wrong_chip(device: torch.device) -> str | None:
     if device.type != "cuda" or torch.version.hip:
         return f"it needs an NVIDIA Hopper GPU, and the weights are on {device}"
-    if (capability := torch.cuda.get_device_capability(device)) != (9, 0):
-        return "it needs a Hopper GPU (compute capability 9.0), not {}.{}".format(*capability)
-    return None
+    return _wrong_capability(torch.cuda.get_device_capability(device))
 
 
 def _prepare(weights: ExpertWeights, for_fp8: bool) -> ExpertWeights:
@@ -32,6 +36,7 @@ def _prepare(weights: ExpertWeights, for_fp8: bool) -> ExpertWeights:
 FAMILY = Family(
     kernels={LayerProblem: launch.Layer, MatmulProblem: launch.Matmul},
     wrong_chip=_wrong_chip,
+    wrong_capability=_wrong_capability,
     check=support.check,
     prepare=_prepare,
     foresee=Projection.repacked,

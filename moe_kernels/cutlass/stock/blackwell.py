@@ -21,6 +21,8 @@ from ...spec.tokens import Chosen, Grouped, Scored
 from ...spec.weights import ExpertWeights
 from . import blocks, chip
 
+_NOT_BLACKWELL = "it needs a Blackwell GPU"
+
 
 def _is_packed(weights: Projection, strides: tuple[int, int, int]) -> bool:
     first = int(weights.experts == 1)  # torch keeps any stride for a dimension of one
@@ -79,12 +81,17 @@ class Fp4Layer:
         return result.flatten(1) if weights.bias is None else result.flatten(1) + weights.bias[experts]
 
 
-def layer_kernel(problem: LayerProblem) -> Fp4Layer:
+def _check_layer(problem: LayerProblem) -> None:
     both = problem.w13, problem.w2
     if problem.precision != "fp4" or any(w.traits.low_precision != "fp4" for w in both):
         raise Declined('on Blackwell it serves only nvfp4 weights with activation_precision="fp4"')
     if not all(_is_packed(w, (w.n * w.k // 2, w.k // 2, 1)) for w in both):
         raise Declined("on Blackwell it reads only contiguous weights in the checkpoint layout")
+
+
+def layer_kernel(problem: LayerProblem) -> Fp4Layer:
+    _check_layer(problem)
+    both = problem.w13, problem.w2
     products = (ScaledProblem(problem.device, w.traits, w.dtype, torch.bfloat16, w.n, w.k) for w in both)
     up, down = map(blocks.Matmul, products)
     return Fp4Layer(problem, blocks.Converter(ConversionProblem(problem.device)), up, down)
@@ -114,5 +121,7 @@ def matmul_kernel(problem: MatmulProblem) -> DenseMatmul:
 
 FAMILY = Family(
     kernels={LayerProblem: layer_kernel, MatmulProblem: matmul_kernel},
-    wrong_chip=lambda device: None if chip.blackwell_arch(device) else "it needs a Blackwell GPU",
+    wrong_chip=lambda device: None if chip.blackwell_arch(device) else _NOT_BLACKWELL,
+    wrong_capability=lambda capability: None if capability in chip.BLACKWELL else _NOT_BLACKWELL,
+    check=lambda problem: _check_layer(problem) if isinstance(problem, LayerProblem) else None,
 )

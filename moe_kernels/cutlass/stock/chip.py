@@ -20,7 +20,7 @@ from ...jit.library import Library
 from ...version import __version__
 from .tiles import Capability
 
-_BLACKWELL = {(10, 0): 100, (12, 0): 120}
+BLACKWELL = {(10, 0): 100, (12, 0): 120}
 _FIXED_BYTES, _TABLE_BYTES, _TENSOR_MAP_BYTES = 8192, 256, 2048  # bounds on scratch: in all, a problem, an SM
 
 on_trial = False  # set in the doctor's child process, which runs the kernels to check them
@@ -33,7 +33,7 @@ def capability(device: torch.device) -> Capability:
 
 
 def blackwell_arch(device: torch.device) -> int | None:
-    return _BLACKWELL.get(capability(device)) if device.type == "cuda" and not torch.version.hip else None
+    return BLACKWELL.get(capability(device)) if device.type == "cuda" and not torch.version.hip else None
 
 
 def _mark(device: torch.device) -> Path:
