@@ -11,6 +11,7 @@ from .checkpoint.pretrained import Checkpoint
 from .common.checks import FLOATS, check_choice, check_tensor, check_type
 from .layer import FusedMoE
 from .runtime.loading import LoadsWhole
+from .spec.norm import NEEDS_WHOLE_ROWS
 from .spec.partition import Part, cut_w2, cut_w13
 from .spec.weights import as_checkpoint
 
@@ -42,7 +43,7 @@ class ShardedMoE(LoadsWhole):
     def __init__(self, local: FusedMoE, experts: int, part: Part, group: Group, tokens: str) -> None:
         super().__init__()
         if local.expert_norm is not None and part.by == "intermediate" and part.ranks > 1:
-            raise ValueError("by: a norm after each expert needs its whole output, so shard by experts")
+            raise ValueError(f"by: {NEEDS_WHOLE_ROWS}")
         # The shared expert is added after the ranks' results are, so that it counts once.
         self.shared_expert, local.shared_expert = local.shared_expert, None
         self.local, self.group, self.tokens = local, group, tokens

@@ -17,7 +17,7 @@ from ..version import __version__
 
 __all__ = ["main"]
 
-COMMANDS = ("run", "doctor", "build", "tune")
+COMMANDS = ("run", "check", "doctor", "build", "tune")
 # What bad input or an unfit machine raises. Anything else is a fault of ours and keeps its traceback.
 _USER_ERRORS = (ValueError, OSError, ImportError, Declined, torch.OutOfMemoryError)
 

@@ -7,6 +7,7 @@ import torch
 from ..common.checks import FLOATS, check_tensor, check_type
 
 NORM_TENSORS = ("weight", "input_weight")
+NEEDS_WHOLE_ROWS = "a norm after each expert needs its whole output, so shard by experts"
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,5 +1,6 @@
 """Each MoE architecture of the installed Transformers loads as its own block, or is refused by name."""
 
+import dataclasses
 import functools
 import json
 import re
@@ -14,6 +15,8 @@ from huggingface_hub.errors import StrictDataclassClassValidationError
 from torch import distributed
 
 from moe_kernels import FusedMoE
+from moe_kernels.adapters import forecast
+from moe_kernels.adapters.deployment import Deployment
 from moe_kernels.checkpoint import CheckpointError, describe, save
 from moe_kernels.checkpoint.families import FAMILIES, REFUSED, TEXT_FAMILIES
 from moe_kernels.checkpoint.frame import FramedMoE
@@ -59,7 +62,10 @@ def test_a_layer_equals_the_models_own_block(architecture, unusual, published, t
         layer.activation,
     )
     if published:
-        assert [w.spec() for w in model.empty_weights()] == [layer.w13.spec(), layer.w2.spec()]
+        posed = layer._runner(*layer._usual_call(layer._current())).problem
+        foreseen = forecast.of_description(model, "moe_kernels", Deployment())
+        (problems,) = (each.problems for each in foreseen if model.layers[-1] in each.layers)
+        assert problems == (dataclasses.replace(posed, device=torch.device("meta")),)
     assert bool(model.shared_intermediate) == (parts.shared_expert is not None)
     if (shared := parts.shared_expert) is not None:
         assert [w.shape for w in model.empty_weights(shared=True)] == [shared.w13.shape, shared.w2.shape]

@@ -1,0 +1,22 @@
+"""How a model is to be run, and what its layers will then ask of us."""
+
+from dataclasses import dataclass
+
+from ..spec.problems import LayerProblem
+
+
+@dataclass(frozen=True)
+class Deployment:
+    tp: int = 1  # ranks that split the intermediate width
+    ep: int = 1  # and the experts
+    batch_invariant: bool = False
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """For layers that fare alike."""
+
+    layers: tuple[int, ...]
+    format: str | None = None  # of the routed experts
+    problems: tuple[LayerProblem, ...] = ()  # that some rank may pose, in the checkpoint layout
+    refusal: str | None = None  # if there are none

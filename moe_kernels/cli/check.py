@@ -1,0 +1,110 @@
+"""Say which of a model's layers will be served, in which format and on which back end, and why not the rest.
+
+Needs no GPU, and reads only the model's configuration. The exit status is 0 if the cutlass back end
+serves every MoE layer, 3 if a slower one serves any, and 4 if any is not served.
+"""
+
+import argparse
+import itertools
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from ..adapters import forecast
+from ..adapters.deployment import Deployment, Forecast
+from ..common.errors import Declined
+from ..runtime import dispatch
+from ..spec.problems import LayerProblem
+from . import arguments
+
+_CHIPS = {f"sm_{number}": divmod(number, 10) for number in (75, 80, 86, 87, 89, 90, 100, 103, 120, 121)}
+_CARDS = {"a100": "sm_80", "l40s": "sm_89", "h100": "sm_90", "h200": "sm_90", "b200": "sm_100"}
+_SLOWER, _UNSERVED = 3, 4  # 1 is any error, and 2 is argparse's
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a hub name or a folder; only its configuration is read")
+    add("--revision", help="of a hub model")
+    add(
+        "--framework",
+        type=str.lower,
+        choices=forecast.FRAMEWORKS,
+        default="moe_kernels",
+        help="that loads it",
+    )
+    add("--chip", type=str.lower, choices=[*_CHIPS, *_CARDS], default="sm_90", help="default: sm_90")
+    add("--tp", type=arguments.positive, default=1, help="ranks that split the intermediate width")
+    add("--ep", type=arguments.positive, default=1, help="ranks that split the experts")
+    add("--json", action="store_true", help="print one JSON object")
+
+
+def _shape(problem: LayerProblem) -> dict[str, int]:
+    experts, hidden, intermediate = problem.w2.shape
+    return {"experts": experts, "top_k": problem.top_k, "hidden": hidden, "intermediate": intermediate}
+
+
+def _entry(foreseen: Forecast, chip: str) -> dict[str, Any]:
+    """Where ranks differ, the slowest back end counts."""
+    entry: dict[str, Any] = {"format": foreseen.format, "backend": None, "activation_precision": None}
+    entry |= {"shapes": [], "declined": {}, "refusal": foreseen.refusal}
+    try:
+        choices = [
+            dispatch.foresee(each, _CHIPS[chip], dispatch.resolve("auto")) for each in foreseen.problems
+        ]
+    except Declined as reason:  # by the one that MOE_KERNELS_BACKEND names
+        return entry | {"refusal": str(reason)}
+    if not choices:
+        return entry
+    slowest = max(choices, key=lambda choice: dispatch.BACKENDS.index(choice.backend))
+    shapes = dict.fromkeys(tuple(_shape(problem).items()) for problem in foreseen.problems)
+    entry |= {"backend": slowest.backend, "declined": slowest.declined, "shapes": list(map(dict, shapes))}
+    return entry | {"activation_precision": slowest.served.precision}
+
+
+def _groups(forecasts: Sequence[Forecast], chip: str) -> list[dict[str, Any]]:
+    """One for all layers of which there is the same to say."""
+    groups: dict[str, dict[str, Any]] = {}
+    for each in forecasts:
+        entry = _entry(each, chip)
+        group = groups.setdefault(repr(entry), {"layers": [], **entry})
+        group["layers"] = sorted([*group["layers"], *each.layers])
+    return list(groups.values())
+
+
+def _spans(layers: Sequence[int]) -> str:
+    runs = itertools.groupby(enumerate(dict.fromkeys(layers)), lambda pair: pair[1] - pair[0])
+    spans = ([layer for _, layer in run] for _, run in runs)
+    return ", ".join(f"{span[0]}" + f"-{span[-1]}" * (len(span) > 1) for span in spans)
+
+
+def _print(report: dict[str, Any]) -> None:
+    print("{model} in {framework} on {chip}, tp {tp}, ep {ep}:".format(**report))
+    print("moe_kernels serves {served} of {total} MoE layers".format(**report))
+    for entry in report["groups"]:
+        start = f"layer{'s' * (len(entry['layers']) > 1)} {_spans(entry['layers'])}:"
+        if entry["backend"] is None:
+            print(f"  {start} not served: {entry['refusal']}")
+            continue
+        print(
+            f"  {start}", "{format} on {backend}, activations down to {activation_precision}".format(**entry)
+        )
+        for shape in entry["shapes"]:
+            print(
+                "    {experts} experts, top {top_k}, hidden {hidden}, intermediate {intermediate}".format(
+                    **shape
+                )
+            )
+        for backend, reason in entry["declined"].items():
+            print(f"    {backend} declines: {reason}")
+
+
+def run(args: argparse.Namespace) -> int:
+    chip = _CARDS.get(args.chip, args.chip)
+    foreseen = forecast.of_model(args.model, args.revision, args.framework, Deployment(args.tp, args.ep))
+    groups = _groups(foreseen, chip)
+    backends = [entry["backend"] for entry in groups for _ in entry["layers"]]
+    report = {"model": args.model, "framework": args.framework, "chip": chip, "tp": args.tp, "ep": args.ep}
+    report |= {"served": len(backends) - backends.count(None), "total": len(backends), "groups": groups}
+    print(json.dumps(report, indent=1)) if args.json else _print(report)
+    return _UNSERVED if None in backends else _SLOWER * (set(backends) != {dispatch.BACKENDS[0]})

@@ -1,0 +1,111 @@
+"""`moe-kernels check`: what it says from a configuration is what loading then does."""
+
+import json
+import re
+
+import pytest
+
+from moe_kernels.cli import main
+
+FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+QWEN = {
+    "model_type": "qwen3_moe",
+    "num_hidden_layers": 5,
+    "mlp_only_layers": [2],
+    "num_experts": 8,
+    "num_experts_per_tok": 2,
+    "hidden_size": 256,
+    "moe_intermediate_size": 320,
+}
+
+
+@pytest.fixture
+def check(tmp_path, capsys):
+    """(exit status, output)"""
+
+    def run(*arguments, **changes):
+        (tmp_path / "config.json").write_text(json.dumps(QWEN | changes))
+        status = main(["check", str(tmp_path), *arguments])
+        out, err = capsys.readouterr()
+        return status, json.loads(out) if "--json" in arguments else out + err
+
+    return run
+
+
+def test_layers_formats_and_each_ranks_shape(check):
+    declared = FP8 | {"modules_to_not_convert": ["model.layers.3.mlp"]}
+    status, report = check("--json", "--tp", "2", "--ep", "4", "--chip", "H200", quantization_config=declared)
+    assert (status, report["served"], report["total"], report["chip"]) == (0, 4, 4, "sm_90")
+    fp8, dense = report["groups"]
+    assert fp8 == {
+        "layers": [0, 1, 4],
+        "format": "fp8-block",
+        "backend": "cutlass",
+        "activation_precision": "fp8",
+        "shapes": [{"experts": 2, "top_k": 2, "hidden": 256, "intermediate": n} for n in (192, 128)],
+        "declined": {},
+        "refusal": None,
+    }
+    assert (dense["layers"], dense["format"], dense["activation_precision"]) == ([3], "dense", "16bit")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "changes", "said"),
+    [
+        (["--chip", "a100"], {}, "on triton.*cutlass declines: it needs a Hopper GPU .* not 8.0"),
+        (["--chip", "b200"], {}, "on triton.*cutlass declines: on Blackwell it serves only nvfp4"),
+        (["--chip", "sm_75"], {}, "on torch.*triton declines: the GPU is sm_75"),
+        ([], {"dtype": "float32"}, "on triton.*bf16 or fp16 activations"),
+        ([], {"moe_intermediate_size": 100}, "on triton.*multiples of 8"),
+    ],
+)
+def test_a_slower_back_end_comes_with_the_reason(check, arguments, changes, said):
+    status, text = check(*arguments, **changes)
+    assert status == 3 and re.search(f"serves 4 of 4.*layers 0-1, 3-4: dense {said}", text, re.DOTALL)
+
+
+def test_a_layer_that_cannot_be_read_is_not_served(check):
+    layers = {f"model.layers.{n}.mlp.experts": {"quant_algo": a} for n, a in enumerate(["NVFP4", "W3A3"])}
+    with pytest.warns(UserWarning, match="W3A3"):
+        status, text = check(
+            quantization_config={"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+        )
+    assert status == 4 and "serves 3 of 4" in text and "layer 0: nvfp4 on cutlass" in text
+    assert re.search("layer 1: not served: .*W3A3", text)
+
+
+def test_a_named_back_end_is_the_only_one_asked(check, monkeypatch):
+    monkeypatch.setenv("MOE_KERNELS_BACKEND", "cutlass")
+    status, text = check("--chip", "l40s")
+    assert status == 4 and "not served: the cutlass back end cannot serve this: it needs a Hopper" in text
+
+
+@pytest.mark.parametrize(
+    ("arguments", "changes", "cause"),
+    [
+        ([], {"model_type": "llama"}, "model_type llama is not a known family"),
+        (["--ep", "9"], {}, "8 experts"),
+        (["--framework", "transformers"], {"model_type": "llama"}, "has no module of experts"),
+        (["--framework", "transformers"], {"model_type": "novel"}, "novel"),
+    ],
+)
+def test_what_cannot_be_answered_is_an_error(check, arguments, changes, cause):
+    status, text = check(*arguments, **changes)
+    assert status == 1 and text.startswith("moe-kernels: error:") and cause in text
+
+
+@pytest.mark.parametrize(
+    ("changes", "status", "said"),
+    [
+        ({}, 0, "layers 0-1, 3-4: dense on cutlass"),
+        ({"quantization_config": FP8}, 0, "fp8-block on cutlass"),
+        ({"model_type": "phimoe"}, 0, "serves 5 of 5"),  # which from_pretrained refuses
+        ({"model_type": "gpt_oss"}, 3, "cutlass declines: it cannot read w13"),  # transposed and interleaved
+        ({"model_type": "llama4_text"}, 4, "ignores experts_implementation; convert serves it"),
+        ({"quantization_config": {"quant_method": "awq"}}, 4, "does not hand awq experts over"),
+    ],
+)
+@pytest.mark.parametrize("tp", ["1", "2"])
+def test_transformers_is_asked_itself(check, changes, status, said, tp):
+    found, text = check("--framework", "transformers", "--tp", tp, **changes)
+    assert found == status and said in text
