@@ -134,11 +134,10 @@ def build(checkpoint, kind=None, **options):
             EXPERTS,
             HIDDEN,
             checkpoint.intermediate,
-            layer_id=0,
             params_dtype=torch.bfloat16,
             quant_config=quant_config(kind or checkpoint.kind),
             prefix=PREFIX,
-            **{"top_k": TOP_K} | options,
+            **{"top_k": TOP_K, "layer_id": 0} | options,
         )
 
 

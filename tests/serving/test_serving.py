@@ -15,8 +15,8 @@ from expert_checkpoints import addresses, held_bytes
 from targets import repack_on_the_cpu
 
 import moe_kernels_plugins
-from moe_kernels import Routing
-from moe_kernels.adapters.serving import groups, hooks, policy
+from moe_kernels import Activation, Routing
+from moe_kernels.adapters.serving import groups, hooks, policy, storage
 from moe_kernels.adapters.serving.experts import ServedExperts, check_limits
 from moe_kernels.adapters.serving.parameters import Parameters
 from moe_kernels.adapters.serving.schemes import Scheme
@@ -168,6 +168,18 @@ def test_a_cut_group_is_divided_no_further_than_needed(group, shard, count):
 def test_groups_that_no_division_fits_are_left(sizes):
     with pytest.raises(policy.Unserved, match="groups of 128"):
         groups.repeats(Scheme("int4", grouping=SimpleNamespace(group_size=128)), *sizes)
+
+
+def test_activations_and_formats_are_judged_without_a_framework():
+    from moe_kernels.adapters.sglang.activations import activation as in_sglang
+    from moe_kernels.adapters.vllm.activations import activation as in_vllm
+
+    assert in_vllm("swiglustep") == in_sglang("silu", clamp=7) == Activation("swiglu_step")
+    with pytest.raises(policy.Unserved, match="limit: expected a positive number"):
+        in_sglang("silu", clamp=0)  # SGLang would clamp everything to zero
+    for format in ("dense", "mxfp4", "nvfp4"):
+        outline = loaded(random_experts(format)).to("meta")
+        assert storage.recognise(dict(outline.named_parameters())) == format
 
 
 def test_the_docs_list_the_families_that_are_tested():

@@ -1,9 +1,11 @@
 """Integer, mxfp8, W4A8 and online formats through SGLang's real layer and loader."""
 
 import dataclasses
+import weakref
 
 import pytest
 import sglang_rig
+import torch
 from expert_checkpoints import BACKEND, Checkpoint, addresses, held_bytes, precision
 from quantizer_kinds import IN_BOTH, gptq, is_online, packed
 from sglang_rig import build, call, load, routed_inputs, shards
@@ -139,6 +141,44 @@ def test_a_layer_goes_back_as_it_was_loaded(kind, runner, monkeypatch):
     monkeypatch.setattr(stock, "process_weights_after_loading", lambda _, layer: processed.append(layer))
     assert_left(load(layer, None), "the layer's new_option")
     assert processed == [layer] and getattr(layer.runner_backend, "value", None) == runner
+
+
+@pytest.mark.parametrize("kind", ["modelopt-mxfp8", "deepseek-v4"])
+def test_a_model_that_changes_such_a_layer_is_built_again(kind):
+    from moe_kernels.adapters.sglang.hooks import _build_model
+
+    checkpoint, built = Checkpoint(kind), []
+
+    def changing():
+        assert all(earlier() is None for earlier in built)  # its memory is free again
+        model = torch.nn.ModuleList([build(checkpoint, layer_id=number) for number in range(2)])
+        model[1].new_option = True
+        built.extend(weakref.ref(parameter) for parameter in model.parameters())
+        return model
+
+    model = _build_model(changing)
+    assert_left(model[1], "the layer's new_option")
+    check(load(model[0], checkpoint), checkpoint)
+    assert "serves 1 of 1" in adapter.explain(build(checkpoint, layer_id=1))
+
+
+def test_a_method_that_holds_other_tensors_is_left(monkeypatch):
+    from sglang.srt.layers.quantization.fp8 import Fp8MoEMethod
+
+    def create_weights(self, layer, stock=Fp8MoEMethod.create_weights, **sizes):
+        stock(self, layer, **sizes)
+        layer.w13_weight.data = layer.w13_weight.data.to(torch.float8_e5m2)
+
+    monkeypatch.setattr(Fp8MoEMethod, "create_weights", create_weights)
+    assert_left(build(Checkpoint("fp8-block")), "weights held as w13_weight float8_e5m2 [8, 512, 256]")
+
+
+def test_familiar_tensors_that_sglangs_loader_fills_in_its_own_way_are_left():
+    from sglang.srt.layers.quantization.mxfp4 import Mxfp4Config
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sglang_rig, "quant_config", lambda _: Mxfp4Config(is_checkpoint_mxfp4_serialized=False))
+        assert_left(build(Checkpoint("bf16")), "quantisation to mxfp4 by SGLang's loader")
 
 
 @pytest.mark.parametrize("kind", ["modelopt-mxfp8", "deepseek-v4"])

@@ -187,6 +187,24 @@ def test_inklings_rows_alternate_for_modelopt_nvfp4_alone(kind, repacked, monkey
         assert layer.quant_method.served.backend == BACKEND
 
 
+@pytest.mark.parametrize("kind", ["bf16", "modelopt-nvfp4"])
+def test_inkling_counts_as_served_only_where_it_calls_the_layer(kind):
+    from sglang.srt.configs.inkling import InklingModelConfig
+    from sglang.srt.model_loader.utils import set_default_torch_dtype
+    from sglang.srt.models.inkling_common.moe import InklingMoE
+
+    from moe_kernels.adapters.sglang.hooks import _build_model
+
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "n_routed_experts": 8, "num_experts_per_tok": 2}
+    config = InklingModelConfig(**sizes, n_shared_experts=0)
+    with set_default_torch_dtype(torch.bfloat16), torch.device(DEVICE):
+        block = _build_model(InklingMoE, config, 0, quant_config=sglang_rig.quant_config(kind))
+    if kind == "bf16":
+        assert_left(block.experts, "Inkling's own kernel reads these weights")
+    else:
+        assert "serves 1 of 1" in adapter.explain(block)
+
+
 def test_nothing_that_comes_with_a_call_is_dropped():
     from sglang.srt.layers.moe.token_dispatcher.standard import GatheredMxfp8Scale
     from sglang.srt.layers.moe.topk import StandardTopKOutput

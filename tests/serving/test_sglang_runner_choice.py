@@ -90,6 +90,8 @@ def test_a_server_that_we_cannot_serve_is_as_without_us(
     [
         (DEEPSEEK_V4, {}, "flashinfer_mxfp4"),
         (MIMO, {}, "marlin"),
+        (QWEN | {"architectures": ["Step5ForCausalLM"]}, {}, "triton"),
+        (QWEN | {"hidden_act": "situ"}, {}, "auto"),
         (QWEN, {"quantization": "mxfp8"}, "flashinfer_trtllm"),
     ],
 )

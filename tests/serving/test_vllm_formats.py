@@ -143,6 +143,16 @@ def test_a_method_that_holds_other_tensors_is_left(dtype, reason, no_stock_kerne
     assert type(layer.method) is Fp8MoEMethod and f"1 left to vLLM ({reason}" in adapter.explain(layer.moe)
 
 
+def test_four_bit_weights_in_whole_bytes_are_not_taken_for_int8(no_stock_kernel, monkeypatch):
+    module = "vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe"
+    oracle_of_a_cpu = f"{module}.compressed_tensors_moe_w4a8_int8.select_w4a8_int8_moe_backend"
+    monkeypatch.setattr(oracle_of_a_cpu, lambda *_, **__: (None, None))
+    settings = w8a8()
+    settings["config_groups"]["0"]["weights"]["num_bits"] = 4
+    layer = Layer(Checkpoint("bf16"), kind=settings, load=False)
+    assert "1 left to vLLM (weights held as w13_weight int8" in adapter.explain(layer.moe)
+
+
 def test_familiar_tensors_under_an_unknown_quantisation_are_left(no_stock_kernel):
     settings = vllm_rig.quant_config("fp8-block")
     settings.get_name = lambda: "rotated"

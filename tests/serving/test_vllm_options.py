@@ -3,6 +3,7 @@
 import dataclasses
 import importlib
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -183,6 +184,18 @@ def test_a_shard_that_we_cannot_pad_is_vllms_to_judge(stock_kernel):
 
     with pytest.raises(ValueError, match="not divisible by weight quantization block"):
         Layer(Checkpoint("bf16", intermediate=192), kind="ct-fp8-block", load=False, moe_config_cls=halved)
+
+
+@pytest.mark.parametrize("family", [90, 100])
+def test_flint_keeps_vllms_layout_where_it_has_its_own_kernel(family, stock_kernel, monkeypatch):
+    from vllm.platforms import current_platform
+
+    config = engine_config()
+    described = {"architectures": ["FlintForCausalLM"], "quantization_config": None}
+    config.model_config = SimpleNamespace(**vars(vllm_rig.MODEL_CONFIG), **described)
+    monkeypatch.setattr(current_platform, "is_device_capability_family", lambda asked: asked == family)
+    line = adapter.explain(Layer(Checkpoint("bf16"), config).moe)
+    assert ("1 left to vLLM (Flint's own kernel" if family == 100 else "serves 1 of 1") in line
 
 
 def test_weights_that_engines_share_stay_in_vllms_layout(stock_kernel):

@@ -35,15 +35,20 @@ def settle(layer: FusedMoE, backend: MoeRunnerBackend, reason: str) -> None:
         setattr(layer.quant_method, name, as_if_chosen(backend)(getattr(layer.quant_method, name)))
 
 
+def is_loaded_our_way(layer: FusedMoE) -> bool:
+    """Neither Triton's runner nor Marlin's reads divided groups, mxfp8, or an fp8 method's FP4 experts."""
+    method = layer.quant_method
+    is_divided = translate.group_repeats(schemes.plan(layer, method), layer) > 1
+    return bool(is_divided or optional(method, "use_mxfp8") or optional(method, "is_fp4_expert"))
+
+
 def hand_back(layer: FusedMoE, unserved: Unserved) -> None:
     """For a layer that is loaded but not processed.
 
-    Its weights and its model's routing suit Triton's and Marlin's runners, so it gets one of those. Neither
-    reads groups that we have divided, or mxfp8, or FP4 experts as an fp8 checkpoint's method loads them.
+    Its weights and its model's routing suit Triton's and Marlin's runners, so it gets one of those.
     """
     method, config = layer.quant_method, layer.moe_runner_config
     reason = leave(layer.layer_name, str(unserved))
-    is_divided = translate.group_repeats(schemes.plan(layer, method), layer) > 1
     settings = optional(method, "quant_config")
     asked = (
         MoeRunnerBackend.AUTO
@@ -55,12 +60,7 @@ def hand_back(layer: FusedMoE, unserved: Unserved) -> None:
     with as_if_chosen(asked, explicit=not asked.is_auto()):
         method.create_moe_runner(layer, config)
         backend = method.get_moe_runner_backend(layer)
-    if (
-        backend not in _SUITED
-        or is_divided
-        or optional(method, "use_mxfp8")
-        or optional(method, "is_fp4_expert")
-    ):
+    if backend not in _SUITED or is_loaded_our_way(layer):
         raise Unserved(
             f"moe_kernels cannot serve {layer.layer_name} ({reason}), and learned of it after the weights "
             "were loaded in another form than SGLang's kernel needs. Choose another --moe-runner-backend."

@@ -4,6 +4,8 @@ No quantisation method of SGLang hands its work to an outside runner, so registe
 """
 
 import functools
+import gc
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -24,8 +26,11 @@ from ..serving.hooks import SGLANG, require, take_over
 from ..serving.policy import Unserved, leave, probing, report
 from . import known, translate
 from .arguments import DRAFT, TARGET, own_choice
-from .fallback import REASON, as_if_chosen, settle
+from .fallback import REASON, as_if_chosen, hand_back, is_loaded_our_way, settle
 from .method import OVERRIDES, Core, Method
+
+# While a model is built for the second time: the reason for leaving a layer, by its prefix and its number.
+_foreseen: dict[tuple[str, int], str] = {}
 
 
 @functools.cache
@@ -87,6 +92,9 @@ def _build_layer(build: Callable[..., None], layer: FusedMoE, *args: Any, **kwar
         return build(layer, *args, **kwargs)
     untouched = dict(vars(layer))
     try:
+        given = inspect.signature(build).bind(layer, *args, **kwargs).arguments
+        if foreseen := _foreseen.get((given.get("prefix", ""), given["layer_id"])):
+            raise Unserved(foreseen)
         known.ARGUMENTS.check_call(build, layer, *args, **kwargs)
         build(layer, *args, **kwargs | {"quant_method": _Undecided(kwargs.get("quant_method"))})
         # As with Triton, the scaling is the runner's: not every model looks at this flag.
@@ -101,17 +109,49 @@ def _build_layer(build: Callable[..., None], layer: FusedMoE, *args: Any, **kwar
     settle(layer, backend, reason)
 
 
+def _served_layers(model: nn.Module) -> list[tuple[nn.Module, FusedMoE]]:
+    """Each with the block that holds it."""
+    pairs = ((block, layer) for block in model.modules() for layer in block.children())
+    return [
+        (b, layer)
+        for b, layer in pairs
+        if isinstance(layer, FusedMoE) and isinstance(layer.quant_method, Method)
+    ]
+
+
+def _review(model: nn.Module) -> dict[tuple[str, int], str]:
+    """Hands back the layers that the model has put beyond us, and returns those that must be built anew."""
+    stuck = {}
+    for block, layer in _served_layers(model):
+        try:
+            translate.check_block(block, layer)
+            layer.quant_method.judge_again(layer)
+        except Unserved as reason:
+            if is_loaded_our_way(layer):
+                stuck[layer.layer_name, layer.layer_id] = leave(layer.layer_name, str(reason))
+            else:
+                hand_back(layer, reason)
+    return stuck
+
+
 def _build_model(build: Callable[..., nn.Module], *args: Any, **kwargs: Any) -> nn.Module:
     model, backends = build(*args, **kwargs), current_moe_backends()
     asked = backends.runner_backend.value if backends.is_draft else get_exec().moe.moe_runner_backend
     if asked != SGLANG_BACKEND:
         return model
+    if stuck := _review(model):  # the model's routers are bound to the runner too, so all is built again
+        del model
+        gc.collect()  # or both models' weights would have to fit
+        _foreseen.update(stuck)
+        try:
+            model = build(*args, **kwargs)
+        finally:
+            _foreseen.clear()
+        _review(model)
     methods = []
-    for block in model.modules():
-        for layer in block.children():
-            if isinstance(layer, FusedMoE) and isinstance(layer.quant_method, Method):
-                methods.append(layer.quant_method)
-                layer.quant_method.model_scales = translate.scales_by_itself(block)
+    for block, layer in _served_layers(model):
+        methods.append(layer.quant_method)
+        layer.quant_method.model_scales = translate.scales_by_itself(block)
 
     def announce() -> None:
         report(SGLANG.logger, SGLANG.name, census(model))

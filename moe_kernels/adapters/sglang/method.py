@@ -47,13 +47,12 @@ class Method(FusedMoEMethodBase):
     def note_construction(self, layer: FusedMoE) -> None:
         self._born_with = list(attributes(layer)), [*attributes(self), "_born_with", *vars(Method)]
 
-    def _judge_again(self, layer: FusedMoE) -> None:
+    def judge_again(self, layer: FusedMoE) -> None:
         """Models change a finished layer: GigaChat its activation, Inkling its rows' order."""
         for owner, names in zip((layer, self), self._born_with, strict=True):
             known.ADDITIONS.check_additions(owner, names)
         translate.check_layer(layer)
         self.served = self._translate(layer)
-        self.served.check_values(layer)
 
     def _translate(self, layer: FusedMoE) -> ServedExperts:
         config, scheme = layer.moe_runner_config, schemes.scheme(layer, self)
@@ -78,7 +77,8 @@ class Method(FusedMoEMethodBase):
         announce, self.when_prepared = self.when_prepared, None
         try:
             if not self.served.backend:
-                self._judge_again(layer)
+                self.judge_again(layer)
+                self.served.check_values(layer)
         except Unserved as reason:
             hand_back(layer, reason)
             layer.quant_method.process_weights_after_loading(layer)

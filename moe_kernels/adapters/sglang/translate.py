@@ -3,6 +3,7 @@
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.moe_runner.base import MoeRunnerConfig
 from sglang.srt.layers.quantization.modelopt_quant import ModelOptNvFp4FusedMoEMethod
+from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod
 from sglang.srt.runtime_context import get_device
 from torch import nn
 
@@ -66,7 +67,16 @@ def activation(config: MoeRunnerConfig) -> Activation:
     )
 
 
+def _is_from(block: nn.Module, *modules: str) -> bool:
+    return any(kind.__module__.removeprefix("sglang.srt.models.") in modules for kind in type(block).__mro__)
+
+
 def scales_by_itself(block: nn.Module) -> bool:
     """Off CUDA, some models apply the routed scaling that they have also asked of the runner."""
-    modules = {kind.__module__.removeprefix("sglang.srt.models.") for kind in type(block).__mro__}
-    return get_device().device != "cuda" and not modules.isdisjoint(_SCALING_OFF_CUDA)
+    return get_device().device != "cuda" and _is_from(block, *_SCALING_OFF_CUDA)
+
+
+def check_block(block: nn.Module, layer: FusedMoE) -> None:
+    """Inkling never calls an unquantised layer."""
+    if _is_from(block, "inkling_common.moe") and isinstance(layer.quant_method, UnquantizedFusedMoEMethod):
+        raise Unserved("Inkling's own kernel reads these weights")

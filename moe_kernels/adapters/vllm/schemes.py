@@ -98,17 +98,11 @@ def _for_nvfp4(_: RoutedExperts, method: Any) -> None:
         raise Unserved("fp4 activations, on which VLLM_STRICT_QUANT_SCHEME insists")
 
 
-def _for_int8(layer: RoutedExperts, method: Any) -> str:
-    if (weights := optional(method, "weight_quant")) and weights.num_bits != 8:
-        raise Unserved(f"weights of {weights.num_bits} bits, one to a byte")
-    return _declared(layer, "16bit")
-
-
 # The precision of the activations, for each format that the tensors tell.
 _DECLARED: dict[str, Callable[[RoutedExperts, Any], str | None]] = {
     "fp8": lambda *_: None,
     "nvfp4": _for_nvfp4,
-    "int8": _for_int8,
+    "int8": lambda layer, _: _declared(layer, "16bit"),
     "mxfp8": lambda layer, _: _declared(layer, "fp8"),
     "mxfp4": lambda layer, method: _declared(layer, _precision(optional(method, "activation_key"))),
 }

@@ -44,6 +44,8 @@ def check_layer(layer: RoutedExperts, config: VllmConfig) -> None:
         "--monokernel": config.kernel_config.monokernel,
         "weights that the cache daemon has laid out": config.load_config.load_format == "ipc_cache"
         and torch.get_default_device().type == "meta",
+        "Flint's own kernel reads these weights": current_platform.is_device_capability_family(100)
+        and "FlintForCausalLM" in (optional(config.model_config, "architectures") or ()),
         "weights shared with another engine": optional(config, "model_share_config") is not None,
     }
     for name in ("activation", "swiglu_limit", "swiglu_alpha", "swiglu_beta"):  # vLLM's kernels read either
