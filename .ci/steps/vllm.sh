@@ -17,8 +17,10 @@ newest=$PWD/.venv-vllm/newest
 [[ -d $newest/vllm-0.36.0.dist-info ]] || install --no-deps --upgrade --target "$newest" vllm==0.36.0
 
 run() { .venv-vllm/bin/python -m pytest -q -m 'slow and not hopper' "$@"; }
+mapfile -t adapter < <(ls tests/serving/test_vllm_*.py | grep -v packers)
 status=0
-PYTHONPATH=$newest run tests/serving/test_vllm_*.py || status=$?
-# On the oldest, all but the files from vLLM's packers, which do not pass through the adapter.
-run $(ls tests/serving/test_vllm_*.py | grep -v packers) || status=$?
+run "${adapter[@]}" || status=$?
+PYTHONPATH=$newest run "${adapter[@]}" || status=$?
+# Apart from the others, which turn the hub off: these need a real model.
+PYTHONPATH=$newest:tests/serving/stand_ins run tests/serving/test_vllm_packers.py || status=$?
 exit "$status"
