@@ -12,7 +12,7 @@ import torch
 import transformers
 from transformers.integrations import finegrained_fp8, moe
 
-from moe_kernels.adapters.transformers import convert, norms
+from moe_kernels.adapters.transformers import convert, norms, releases
 from moe_kernels.adapters.transformers.attributes import KNOWN, class_attributes, kind_of
 from moe_kernels.adapters.transformers.in_place import experts_forward
 from moe_kernels.adapters.transformers.verdict import verdict_on
@@ -48,6 +48,16 @@ def test_all_that_the_interface_sets_or_reads_is_classified():
 def test_the_interface_passes_no_argument_that_we_lack():
     theirs, ours = map(inspect.signature, (moe.grouped_mm_experts_forward, experts_forward))
     assert list(theirs.parameters)[1:] == list(ours.parameters)[1:]
+
+
+@pytest.mark.parametrize(
+    ("version", "tested"),
+    [(transformers.__version__, True), ("5.9.0", False), ("5.28.0.dev0", False), ("6.0.0", False)],
+)
+def test_another_release_gets_one_line_that_says_what_to_install(version, tested, caplog):
+    releases.warn_if_untested(version)
+    assert len(caplog.records) == (not tested)
+    assert tested or f'{version}. For a tested release: pip install "transformers>=5.17,<5.28"' in caplog.text
 
 
 class AnyConfig:

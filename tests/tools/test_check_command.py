@@ -15,7 +15,7 @@ QWEN = {
     "num_experts": 8,
     "num_experts_per_tok": 2,
     "hidden_size": 256,
-    "moe_intermediate_size": 320,
+    "moe_intermediate_size": 1408,
 }
 
 
@@ -42,7 +42,7 @@ def test_layers_formats_and_each_ranks_shape(check):
         "format": "fp8-block",
         "backend": "cutlass",
         "activation_precision": "fp8",
-        "shapes": [{"experts": 2, "top_k": 2, "hidden": 256, "intermediate": n} for n in (192, 128)],
+        "shapes": [{"experts": 2, "top_k": 2, "hidden": 256, "intermediate": n} for n in (768, 640)],
         "declined": {},
         "refusal": None,
     }
