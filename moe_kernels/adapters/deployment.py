@@ -20,3 +20,4 @@ class Forecast:
     format: str | None = None  # of the routed experts
     problems: tuple[LayerProblem, ...] = ()  # that some rank may pose, in the checkpoint layout
     refusal: str | None = None  # if there are none
+    notes: tuple[str, ...] = ()  # what the problems depend on

@@ -42,6 +42,7 @@ class ModelDescription:
     _shared: tuple[Schemes, ...] = dataclasses.field(default=(), repr=False)
     # By layer: its index in `_routed`, or why it cannot be read. By default all are the first.
     _ways: Mapping[int, int | str] | None = dataclasses.field(default=None, repr=False)
+    _method: str | None = dataclasses.field(default=None, repr=False)  # the `quant_method` that wrote them
     _recipes: Mapping[int, Recipe] | None = dataclasses.field(default=None, repr=False)  # by layer
     _outer_hidden: int | None = dataclasses.field(default=None, repr=False)  # beside a latent width
     # The values of the keys that the family's frame and router name.

@@ -44,7 +44,7 @@ def in_format(model: ModelDescription, format: str) -> ModelDescription:
     if format == model.format:
         return model
     scheme = Scheme(format, VARIANTS[format].variants[format].block, scale_dtype=torch.bfloat16)
-    return stored_as(model, (scheme, scheme))
+    return stored_as(dataclasses.replace(model, _method=None), (scheme, scheme))
 
 
 def with_precision(model: ModelDescription, precision: str) -> ModelDescription:

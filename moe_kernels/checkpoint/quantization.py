@@ -1,5 +1,6 @@
 """The quantisation scheme that a model's configuration declares for each module."""
 
+import dataclasses
 import re
 from collections.abc import Callable
 
@@ -147,4 +148,4 @@ def read_declaration(files: ModelFiles, model: Config) -> tuple[Declaration, Con
         raise declared.error(f"quant_method {method} is not supported; these are: {', '.join(_METHODS)}")
     declaration = _METHODS[method](declared, model)
     check_unread(declared, {})
-    return declaration, declared
+    return dataclasses.replace(declaration, method=method), declared

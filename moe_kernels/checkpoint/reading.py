@@ -89,7 +89,9 @@ def _with_schemes(model: ModelDescription, declared: Declaration, source: Config
 
     (routed, by_layer), shared = stored(True), stored(False)[0] if model.shared_intermediate else ()
     schemes = tuple(dict.fromkeys(scheme for pair in routed for scheme in pair if scheme))
-    return dataclasses.replace(model, _schemes=schemes, _routed=routed, _shared=shared, _ways=by_layer)
+    return dataclasses.replace(
+        model, _schemes=schemes, _routed=routed, _shared=shared, _ways=by_layer, _method=declared.method
+    )
 
 
 def _text_config(config: Config) -> tuple[Config, list[str]]:

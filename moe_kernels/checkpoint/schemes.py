@@ -100,6 +100,7 @@ class Declaration:
     by_name: dict[str, Verdict] = field(default_factory=dict)
     ignored: Target | None = None
     alternatives: tuple[Scheme, ...] = ()  # that the same words may mean: the tensors tell
+    method: str | None = None  # the `quant_method`
 
     def of(self, module: Module) -> Verdict:
         if self.ignored and self.ignored(module):

@@ -15,6 +15,8 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
+from ..adapters import forecast
+from ..adapters.deployment import Deployment
 from ..checkpoint import ModelDescription, inventory
 from ..common.errors import Declined
 from ..cutlass import sm90, specs
@@ -24,6 +26,7 @@ from ..cutlass.stock import tiles
 from ..formats.dense import DTYPES
 from ..jit import build, cache, export, toolchain
 from ..jit.export import Unit
+from ..spec.problems import LayerProblem
 from . import arguments, model_options
 
 _ARCHITECTURES = (80, 86, 87, 89, 90, 100, 120)
@@ -34,6 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     model_options.add_arguments(parser)
     add = parser.add_argument
     add("--ep", type=arguments.positive, default=1, help="ranks that split the experts")
+    add("--framework", type=str.lower, choices=forecast.SERVERS, help="build only what this server asks for")
     shapes: Any = {"type": model_options.three_sizes, "action": "append", "default": [], "metavar": "G,K,N"}
     add("--grouped-mm", **shapes, help="grouped_mm with such weights, in --format; may be repeated")
     add("--grouped-gemm", action="store_true", help="grouped_gemm, for any sizes, in --dtype")
@@ -44,9 +48,35 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--jobs", type=arguments.positive, help="compilers at once (default: one for each core, up to 16)")
 
 
-def _layer_units(model: ModelDescription, **options: Any) -> Iterator[Unit]:
-    essential = inventory.routed_problems(inventory.stored_as(model, model._stored()[0]), **options)
-    for posed in inventory.layer_problems(model, **options):
+def _for_server(model: ModelDescription, server: str, deployment: Deployment) -> list[LayerProblem]:
+    forecasts = forecast.of_description(model, server, deployment)
+    for each in forecasts:
+        if each.refusal is not None:
+            print(f"Left to {server}: layers {list(each.layers)}: {each.refusal}", file=sys.stderr)
+    return [problem for each in forecasts for problem in each.problems]
+
+
+def _problems(
+    model: ModelDescription, server: str | None, deployment: Deployment
+) -> tuple[list[LayerProblem], list[LayerProblem]]:
+    """All that loading may ask for, and those among them without which the folder would be useless."""
+    usual = inventory.stored_as(model, model._stored()[0])
+    if server is not None:
+        if not (problems := _for_server(model, server, deployment)):
+            raise Declined(f"{server} would give us none of this model's layers")
+        return problems, [
+            p for each in forecast.of_description(usual, server, deployment) for p in each.problems
+        ]
+    options = dataclasses.asdict(deployment)
+    problems = inventory.layer_problems(model, **options)
+    for name in forecast.SERVERS:
+        problems += [p for each in forecast.of_description(model, name, deployment) for p in each.problems]
+    return problems, inventory.routed_problems(usual, **options)
+
+
+def _layer_units(model: ModelDescription, server: str | None, deployment: Deployment) -> Iterator[Unit]:
+    problems, essential = _problems(model, server, deployment)
+    for posed in dict.fromkeys(problems):
         layer = sm90.FAMILY.laid_out(posed)
         label = f"layer: {layer}, routed {'here' if layer.routing else 'by the caller'}"
         try:
@@ -73,7 +103,7 @@ def _units(args: argparse.Namespace) -> Iterator[Unit]:
     if args.arch != 90 and (model or args.grouped_mm or args.jax):
         raise ValueError(f"--arch: only --grouped-gemm can be built for {args.arch}; the rest is for 90")
     if model is not None:
-        yield from _layer_units(model, tp=args.tp, ep=args.ep, batch_invariant=args.batch_invariant)
+        yield from _layer_units(model, args.framework, Deployment(args.tp, args.ep, args.batch_invariant))
     for groups, k, n in args.grouped_mm:
         for posed in inventory.matmul_problems(groups, k, n, args.format or args.dtype or "bf16", dtype):
             matmul = dataclasses.replace(posed, weights=sm90.FAMILY.foresee(posed.weights, False))

@@ -47,7 +47,7 @@ def _shape(problem: LayerProblem) -> dict[str, int]:
 def _entry(foreseen: Forecast, chip: str) -> dict[str, Any]:
     """Where ranks differ, the slowest back end counts."""
     entry: dict[str, Any] = {"format": foreseen.format, "backend": None, "activation_precision": None}
-    entry |= {"shapes": [], "declined": {}, "refusal": foreseen.refusal}
+    entry |= {"shapes": [], "declined": {}, "refusal": foreseen.refusal, "notes": list(foreseen.notes)}
     try:
         choices = [
             dispatch.foresee(each, _CHIPS[chip], dispatch.resolve("auto")) for each in foreseen.problems
@@ -97,6 +97,8 @@ def _print(report: dict[str, Any]) -> None:
             )
         for backend, reason in entry["declined"].items():
             print(f"    {backend} declines: {reason}")
+        for note in entry["notes"]:
+            print(f"    note: {note}")
 
 
 def run(args: argparse.Namespace) -> int:

@@ -9,6 +9,7 @@ import inspect
 import re
 from typing import NamedTuple
 
+import foresight
 import oracle
 import torch
 from expert_checkpoints import DEVICE, EXPERTS, HIDDEN, INTERMEDIATE, TOP_K, Checkpoint
@@ -28,6 +29,7 @@ class Format(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Family:
     name: str
+    model_types: str  # that have this block
     formats: tuple[Format, ...]
     vllm: str  # the block's class, below vllm
     sglang: str  # and below sglang.srt.models
@@ -59,6 +61,19 @@ class Family:
         config |= {"topk_method": "noaux_tc", "topk_group": routing.top_groups, "rms_norm_eps": 1e-6}
         return config | {"hidden_act": "silu", "swiglu_limit": limit, "dtype": torch.bfloat16} | self.fields
 
+    def described(self, format):
+        """As `moe-kernels check` reads it."""
+        model_type, config = self.model_types.split()[0], self.config
+        config |= {"first_k_dense_replace": 0, "num_hash_layers": 0} | self.fields
+        if not model_type.startswith("step"):
+            del config["swiglu_limits"], config["swiglu_limits_shared"]
+        if model_type == "nemotron_h":
+            config["hybrid_override_pattern"] = "E"
+        if format.kind == "deepseek-v4":
+            config["expert_dtype"] = "fp4"
+        declared = format.settings or foresight.declared(format.kind)
+        return foresight.described(config | {"model_type": model_type, "quantization_config": declared})
+
 
 _FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 _MXFP8 = {"quant_method": "mxfp8", "activation_scheme": "dynamic", "weight_block_size": [1, 32]}
@@ -87,10 +102,11 @@ _STEP3 = "model_executor.models.step3p5.FusedMoEBlock", "step3p5.Step3p5MoEMLP"
 _GATED_SHARED = {"shared_expert_intermediate_size": INTERMEDIATE}
 
 FAMILIES = [
-    Family("DeepSeek V3.x", (FP8, NVFP4), *_V3, _GROUPED),
-    Family("DeepSeek V4", _V4_FORMATS, *_V4, _SQRT, _CLAMPED, {"model_type": "deepseek_v4"}),
+    Family("DeepSeek V3.x", "deepseek_v3 deepseek_v32", (FP8, NVFP4), *_V3, _GROUPED),
+    Family("DeepSeek V4", "deepseek_v4", _V4_FORMATS, *_V4, _SQRT, _CLAMPED, {"model_type": "deepseek_v4"}),
     Family(
         "DeepSeek V4, hash layers",
+        "deepseek_v4",
         _V4_FORMATS,
         *_V4,
         _SQRT,
@@ -100,6 +116,7 @@ FAMILIES = [
     ),
     Family(
         "DeepSeek V4.1",
+        "deepseek_v41",
         _V4_FORMATS,
         "models.deepseek_v41.nvidia.model.DeepseekV4MoE",
         "deepseek_v2.DeepseekV2MoE",
@@ -107,9 +124,10 @@ FAMILIES = [
         _CLAMPED,
         {"model_type": "deepseek_v41"},
     ),
-    Family("Kimi K2, K2.5", (FP8, Format("int4", "ct-int4-g32")), *_V3, _SCALED),
+    Family("Kimi K2, K2.5", "kimi_k2", (FP8, Format("int4", "ct-int4-g32")), *_V3, _SCALED),
     Family(
         "Kimi K3",
+        "kimi_linear",
         (Format("mxfp4", "ct-mxfp4"), Format("mxfp4", "ct-mxfp4-fp8")),
         "models.kimi_k3.nvidia.model.KimiMoE",
         "kimi_k3.KimiK3MoE",
@@ -120,14 +138,16 @@ FAMILIES = [
     ),
     Family(
         "GLM 4.5 to 4.7",
+        "glm4_moe",
         (BF16, _FP8_BY_CHANNEL),
         "model_executor.models.glm4_moe.Glm4MoE",
         "glm4_moe.Glm4MoeSparseMoeBlock",
         _SCALED,
     ),
-    Family("GLM 5", (BF16, FP8), *_V3, _SCALED, fields={"model_type": "glm_moe_dsa"}),
+    Family("GLM 5", "glm_moe_dsa", (BF16, FP8), *_V3, _SCALED, fields={"model_type": "glm_moe_dsa"}),
     Family(
         "GLM 5 Next",
+        "glm5_next_text",
         (BF16, FP8),
         "models.glm5next.common.model.Glm5NextMoE",
         "glm5_next.Glm5NextMoE",
@@ -136,6 +156,7 @@ FAMILIES = [
     ),
     Family(
         "MiniMax M2",
+        "minimax_m2",
         (FP8,),
         "model_executor.models.minimax_m2.MiniMaxM2MoE",
         "minimax_m2.MiniMaxM2MoE",
@@ -143,6 +164,7 @@ FAMILIES = [
     ),
     Family(
         "MiniMax M3, M3.1",
+        "minimax_m3_vl_text",
         (Format("mxfp8", "modelopt-mxfp8", _MXFP8), Format("nvfp4", "ct-nvfp4", _MXFP8 | _M31)),
         "models.minimax_m3.nvidia.model.MiniMaxM3MoE",
         "minimax_m3.MiniMaxM3MoE",
@@ -152,6 +174,7 @@ FAMILIES = [
     ),
     Family(
         "Qwen 3",
+        "qwen3_moe",
         (BF16, FP8, _GPTQ, _AWQ),
         "model_executor.models.qwen3_moe.Qwen3MoeSparseMoeBlock",
         "qwen3_moe.Qwen3MoeSparseMoeBlock",
@@ -159,6 +182,7 @@ FAMILIES = [
     ),
     Family(
         "Qwen 3 Next, 3.5",
+        "qwen3_next qwen3_5_moe_text",
         (BF16, FP8, _GPTQ, _AWQ),
         "model_executor.models.qwen3_next.Qwen3NextSparseMoeBlock",
         "qwen2_moe.Qwen2MoeSparseMoeBlock",
@@ -167,6 +191,7 @@ FAMILIES = [
     ),
     Family(
         "Qwen 4",
+        "qwen4_exp_text",
         (BF16, FP8),
         "models.qwen4_exp.nvidia.model.Qwen4ExpSparseMoeBlock",
         "qwen4_exp.Qwen2MoeSparseMoeBlock",
@@ -175,16 +200,20 @@ FAMILIES = [
     ),
     Family(
         "MiMo V2",
+        "mimo_v2",
         (FP8, Format("mxfp4", "mxfp4", _FP8 | {"store_dtype": "mxfp4"})),
         "model_executor.models.mimo_v2.MiMoV2MoE",
         "mimo_v2.MiMoV2MoE",
         _SIGMOID,
     ),
-    Family("Step 3.5", (BF16, FP8), *_STEP3, _SCALED),
-    Family("Step 3.5, clamped layers", (BF16, FP8), *_STEP3, _SCALED, _STEP),
-    Family("Step 5", (BF16, FP8), "models.step5.nvidia.model.Step5MoE", "step5.Step5MoE", _SCALED, _STEP),
+    Family("Step 3.5", "step3p5", (BF16, FP8), *_STEP3, _SCALED),
+    Family("Step 3.5, clamped layers", "step3p5", (BF16, FP8), *_STEP3, _SCALED, _STEP),
+    Family(
+        "Step 5", "step5", (BF16, FP8), "models.step5.nvidia.model.Step5MoE", "step5.Step5MoE", _SCALED, _STEP
+    ),
     Family(
         "Nemotron-H",
+        "nemotron_h",
         (BF16, Format("fp8", "modelopt-fp8"), NVFP4),
         "models.nemotron_h.common.model.NemotronHMoE",
         "nemotron_h.NemotronHMoE",
@@ -194,6 +223,7 @@ FAMILIES = [
     ),
     Family(
         "gpt-oss",
+        "gpt_oss",
         (Format("mxfp4", "gpt-oss"), Format("bf16", "gpt-oss-bf16")),
         "model_executor.models.gpt_oss.MLPBlock",
         "gpt_oss.GptOssSparseMoeBlock",
@@ -202,6 +232,7 @@ FAMILIES = [
     ),
     Family(
         "Gemma 4",
+        "gemma4_text",
         (BF16,),
         "model_executor.models.gemma4.Gemma4DecoderLayer",
         "gemma4_causal.Gemma4MoE",
@@ -212,6 +243,7 @@ FAMILIES = [
     ),
     Family(
         "Llama 4",
+        "llama4_text",
         (BF16, _FP8_BY_CHANNEL),
         "model_executor.models.llama4.Llama4MoE",
         "llama4.Llama4MoE",

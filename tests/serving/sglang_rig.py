@@ -11,6 +11,7 @@ import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 
+import foresight
 import oracle
 import pytest
 import quantizer_kinds
@@ -83,6 +84,17 @@ def awq_allowed():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(moe_wna16, "get_device_capability", lambda: (9, 0))
         patch.setattr(awq, "verify_marlin_supported", lambda *_, **__: None)
+        yield
+
+
+@contextlib.contextmanager
+def sized_as_on_a_gpu():
+    """On a CPU, SGLang neither refines a grid of fp8 blocks nor pads a shard of mxfp4."""
+    from sglang.srt.layers.quantization import fp8, mxfp4
+
+    with pytest.MonkeyPatch.context() as patch:
+        for module in (fp8, mxfp4):
+            patch.setattr(module, "_is_cpu", False)
         yield
 
 
@@ -184,9 +196,10 @@ def shards(checkpoint, split, **options):
         for group in ("tp", "attn_tp", f"moe_{split}"):
             place |= {f"{group}_size": 2, f"{group}_rank": rank, f"{group}_group": None}
         place["tp_group"] = SimpleNamespace(device=DEVICE, world_size=2)  # moe_wna16's loader asks
-        with get_parallel().override(**place):
+        with get_parallel().override(**place), sized_as_on_a_gpu(), foresight.recording() as asked:
             layer = load(build(checkpoint, **options), checkpoint)
         assert layer.quant_method.served.backend == BACKEND
+        assert foresight.unforeseen(asked, foresight.model_of(checkpoint), "sglang", **{split: 2}) == []
         yield layer
 
 

@@ -18,6 +18,7 @@ import moe_kernels_plugins
 from moe_kernels import Activation, Routing
 from moe_kernels.adapters.serving import groups, hooks, policy, storage
 from moe_kernels.adapters.serving.experts import ServedExperts, check_limits
+from moe_kernels.adapters.serving.forecast import TESTED_FAMILIES
 from moe_kernels.adapters.serving.parameters import Parameters
 from moe_kernels.adapters.serving.schemes import Scheme
 from moe_kernels.common.errors import Declined
@@ -185,6 +186,12 @@ def test_activations_and_formats_are_judged_without_a_framework():
 def test_the_docs_list_the_families_that_are_tested():
     docs = Path(__file__).parents[2] / "docs/serving.md"
     assert f"\n\n{families.table()}\n\n" in docs.read_text(), families.table()
+
+
+def test_the_check_command_knows_which_families_are_tested():
+    assert {name for family in families.FAMILIES for name in family.model_types.split()} == set(
+        TESTED_FAMILIES
+    )
 
 
 def test_a_mistyped_switch_is_not_taken_for_off(monkeypatch):

@@ -5,6 +5,7 @@ import inspect
 from types import SimpleNamespace
 
 import families
+import foresight
 import oracle
 import pytest
 import sglang_rig
@@ -110,6 +111,8 @@ def run(block, reference):
 def test_a_block_runs_on_our_kernels(family, format):
     block = build(family, format)
     reference = families.Reference(family, format, block)
-    sglang_rig.load(block.experts, reference.checkpoint)
+    with foresight.recording() as asked:
+        sglang_rig.load(block.experts, reference.checkpoint)
+        reference.check(run(block, reference))
     assert f"serves 1 of 1 MoE layers: 1 on {BACKEND}" in adapter.explain(block)
-    reference.check(run(block, reference))
+    assert foresight.unforeseen(asked, family.described(format), "sglang") == []

@@ -1,13 +1,16 @@
 """SGLang's real layer and loader. Its own kernels raise if they are called."""
 
+import dataclasses
 import functools
 
+import foresight
 import pytest
 import sglang_rig
 import torch
 from expert_checkpoints import (
     BACKEND,
     DEVICE,
+    EXPERTS,
     FP4_KINDS,
     HIDDEN,
     KINDS,
@@ -136,14 +139,22 @@ def test_a_fused_shared_expert_is_the_last_one():
     weights, ids = (
         torch.nn.functional.pad(t, (0, 1), value=v) for t, v in ((weights, 0.4), (ids.clamp(max=6), 7))
     )
-    layer = ours(checkpoint, num_fused_shared_experts=1, top_k=TOP_K + 1, routed_scaling_factor=2.5)
-    checkpoint.check(call(layer, x, weights, ids), 2.5 * checkpoint.experts(x, weights, ids))
+    with foresight.recording() as asked:
+        layer = ours(checkpoint, num_fused_shared_experts=1, top_k=TOP_K + 1, routed_scaling_factor=2.5)
+        checkpoint.check(call(layer, x, weights, ids), 2.5 * checkpoint.experts(x, weights, ids))
+    sizes = {"experts": EXPERTS - 1, "shared_intermediate": checkpoint.intermediate}
+    model = dataclasses.replace(foresight.model_of(checkpoint), **sizes)
+    assert foresight.unforeseen(asked, model, "sglang") == []
 
 
-@pytest.mark.parametrize("split", ["tp", "ep"])
-@pytest.mark.parametrize("kind", ["bf16", "fp8-block", "modelopt-nvfp4", "ct-fp8-channel"])
-def test_the_shards_of_two_ranks_add_up(kind, split):
-    checkpoint, arguments = Checkpoint(kind), routed_inputs(9)
+# At 384, the ranks meet inside an fp8 block. At 192, each pads its mxfp4.
+@pytest.mark.parametrize(
+    ("kind", "intermediate", "split"),
+    [(kind, 256, split) for kind in KINDS for split in ("tp", "ep") if not kind.startswith("gpt-oss")]
+    + [("fp8-block", 384, "tp"), ("mxfp4", 192, "tp"), ("ct-mxfp4", 192, "tp")],
+)
+def test_the_shards_of_two_ranks_add_up(kind, intermediate, split):
+    checkpoint, arguments = Checkpoint(kind, intermediate=intermediate), routed_inputs(9)
     first, second = (call(layer, *arguments) for layer in shards(checkpoint, split))
     checkpoint.check(first + second, checkpoint.experts(*arguments))
     assert first.any() and second.any()

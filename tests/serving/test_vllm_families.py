@@ -6,6 +6,7 @@ import sys
 from types import SimpleNamespace
 
 import families
+import foresight
 import pytest
 import torch
 import vllm_rig
@@ -108,10 +109,12 @@ def test_a_block_runs_on_our_kernels(family, format, monkeypatch):
             patch.setattr("vllm.model_executor.layers.fused_moe.config.current_platform", _GPU)
         block = Block(family, format)
     reference = families.Reference(family, format, block.model)
-    block.load(reference.checkpoint)
+    with foresight.recording() as asked:
+        block.load(reference.checkpoint)
+        reference.check(block.run(reference))
     assert f"serves 1 of 1 MoE layers: 1 on {BACKEND}" in adapter.explain(block.model)
     assert block.moe.is_monolithic == family.is_fused
-    reference.check(block.run(reference))
+    assert foresight.unforeseen(asked, family.described(format), "vllm") == []
 
 
 def _leave_out_gemmas_attention(monkeypatch):

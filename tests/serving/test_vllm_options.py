@@ -186,6 +186,13 @@ def test_a_shard_that_we_cannot_pad_is_vllms_to_judge(stock_kernel):
         Layer(Checkpoint("bf16", intermediate=192), kind="ct-fp8-block", load=False, moe_config_cls=halved)
 
 
+def test_ergo_keeps_the_kernel_that_its_norm_hooks_into(stock_kernel):
+    """It would refuse to start with any other."""
+    config, described = engine_config(), {"architectures": ["ErgoForCausalLM"], "quantization_config": None}
+    config.model_config = SimpleNamespace(**vars(vllm_rig.MODEL_CONFIG), **described)
+    assert "1 left to vLLM (Ergo's norm" in adapter.explain(Layer(Checkpoint("bf16"), config).moe)
+
+
 @pytest.mark.parametrize("family", [90, 100])
 def test_flint_keeps_vllms_layout_where_it_has_its_own_kernel(family, stock_kernel, monkeypatch):
     from vllm.platforms import current_platform

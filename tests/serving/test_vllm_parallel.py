@@ -47,3 +47,8 @@ def test_the_quantisers_formats_are_split_by_expert(ranks, kind):
     for cases in ranks:
         case = cases[f"{kind} ep"]
         assert case["error"] < 0.01 and case["w2"] == [EXPERTS // 2, HIDDEN, INTERMEDIATE]
+
+
+def test_each_ranks_kernels_are_built_ahead_of_time(ranks):
+    for cases in ranks:
+        assert {name: case["unforeseen"] for name, case in cases.items() if case["unforeseen"]} == {}

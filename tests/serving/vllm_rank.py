@@ -4,6 +4,7 @@ import json
 import sys
 from pathlib import Path
 
+import foresight
 import oracle
 import quantizer_kinds
 import vllm_rig
@@ -14,6 +15,7 @@ from moe_kernels import Routing
 # (kind, intermediate size, what a rank holds of it). At 384, the ranks meet inside an fp8 block, which is
 # refined or padded. At 160, gpt-oss's ranks get 96 and 64 columns.
 UNEVEN = [("fp8-block", 384, 192), ("ct-fp8-block", 384, 256), ("gpt-oss", 160, 128)]
+UNEVEN += [("mxfp4", 192, 128), ("ct-mxfp4-fp8", 192, 128), ("deepseek-v4", 192, 128)]
 # So they do inside a group of 128, which we divide for compressed-tensors and moe_wna16 does for the others.
 UNEVEN += [(kind, 384, 192) for kind in ("ct-int4-zp", "ct-int8-g128", "gptq-int4", "awq", "wna16-gptq-v2")]
 UNEVEN += [("online-fp8-block", 384, 256)]
@@ -22,10 +24,13 @@ SPLIT = [(kind, 512 if "w4a" in kind else 256) for kind in quantizer_kinds.KINDS
 
 
 def run(checkpoint, split, fused):
-    layer = vllm_rig.Layer(checkpoint, vllm_rig.engine_config(2, split == "ep", fused_routing=fused))
     x, logits = inputs(9)
+    with foresight.recording() as asked:
+        layer = vllm_rig.Layer(checkpoint, vllm_rig.engine_config(2, split == "ep", fused_routing=fused))
+        y = layer(x, logits)
     return {
-        "error": oracle.error(layer(x, logits), checkpoint.moe(x, logits, Routing(TOP_K))),
+        "error": oracle.error(y, checkpoint.moe(x, logits, Routing(TOP_K))),
+        "unforeseen": foresight.unforeseen(asked, foresight.model_of(checkpoint), "vllm", **{split: 2}),
         "backend": layer.method.served.backend,
         "fused": layer.moe.is_monolithic,
         "w2": layer.method.served.weights(layer.experts)[1].shape,
@@ -44,6 +49,7 @@ if __name__ == "__main__":
     cases |= {
         f"{kind} {size}": run(Checkpoint(kind, intermediate=size), "tp", True) for kind, size, _ in UNEVEN
     }
+    cases["padded by some releases"] = run(Checkpoint("ct-mxfp4", intermediate=192), "tp", True)
     cases |= {kind: run(Checkpoint(kind, intermediate=size), "tp", True) for kind, size in SPLIT}
     cases |= {f"{kind} ep": run(Checkpoint(kind), "ep", False) for kind in ("awq", "online-fp8")}
     Path(result).write_text(json.dumps(cases))

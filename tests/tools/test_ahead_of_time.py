@@ -78,6 +78,31 @@ def test_a_configuration_foresees_the_shared_expert_and_a_share_of_the_experts(t
     assert {build.key(source, "90a") for source in sources} == keys
 
 
+def test_a_server_gets_its_own_variants_and_no_others(tmp_path):
+    config = {
+        "model_type": "glm4_moe",
+        "num_hidden_layers": 1,
+        "first_k_dense_replace": 0,
+        "hidden_size": 128,
+    }
+    config |= {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 128, "n_group": 1}
+    config |= {"topk_group": 1, "n_shared_experts": 1, "routed_scaling_factor": 2.5, "norm_topk_prob": True}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    weights, fused = (oracle.random_experts("dense", experts, 128, 64) for experts in (8, 9))
+    routings = [Routing(2, scoring="sigmoid", bias=torch.zeros(8), scale=scale) for scale in (2.5, 1.0)]
+    unrouted, everything = (
+        layer_source(*weights, routes=False),
+        emitted(tmp_path / "all", str(tmp_path), "--tp", "2"),
+    )
+    wanted = {
+        "vllm": [unrouted, *(layer_source(*weights, routing) for routing in routings)],
+        "sglang": [unrouted, layer_source(*fused, Routing(3), 9, routes=False)],
+    }
+    for server, sources in wanted.items():
+        keys = emitted(tmp_path / server, str(tmp_path), "--tp", "2", "--framework", server)
+        assert {build.key(source, "90a") for source in sources} == keys < everything
+
+
 def test_each_layer_and_shared_expert_is_built_in_its_own_format(tmp_path):
     block = "model.layers.{}.mlp.{}"
     algorithms = {
@@ -212,6 +237,7 @@ def test_the_foreseen_layout_is_the_packed_one(format):
         (["--shape", "8,128,100", "--top-k", "2"], "multiples of 8"),
         (["--shape", "8,128,128", "--top-k", "9"], "top_k"),
         ([*SHAPE, "--ep", "16"], "at most 8 ranks"),
+        ([*SHAPE, "--ep", "3", "--framework", "sglang"], "3 ranks cannot split evenly"),
     ],
 )
 def test_bad_arguments_are_named_and_write_nothing(arguments, message, tmp_path, capsys):

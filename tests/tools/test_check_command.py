@@ -45,6 +45,7 @@ def test_layers_formats_and_each_ranks_shape(check):
         "shapes": [{"experts": 2, "top_k": 2, "hidden": 256, "intermediate": n} for n in (768, 640)],
         "declined": {},
         "refusal": None,
+        "notes": [],
     }
     assert (dense["layers"], dense["format"], dense["activation_precision"]) == ([3], "dense", "16bit")
 
@@ -108,4 +109,60 @@ def test_what_cannot_be_answered_is_an_error(check, arguments, changes, cause):
 @pytest.mark.parametrize("tp", ["1", "2"])
 def test_transformers_is_asked_itself(check, changes, status, said, tp):
     found, text = check("--framework", "transformers", "--tp", tp, **changes)
+    assert found == status and said in text
+
+
+def compressed(weights, inputs=None):
+    group = {"weights": weights, "input_activations": inputs}
+    return {"quant_method": "compressed-tensors", "config_groups": {"0": group}}
+
+
+INT4, GPTQ = {"num_bits": 4, "group_size": 128}, {"quant_method": "gptq", "bits": 4, "group_size": 128}
+BLOCKS = compressed({"type": "float", "strategy": "block", "block_structure": [128, 128]}, {"type": "float"})
+
+
+@pytest.mark.parametrize(
+    ("arguments", "declared", "status", "said"),
+    [
+        ("vllm --tp 2", FP8, 0, "fp8-block on cutlass.*intermediate 704"),
+        ("vllm --tp 8", FP8, 0, "intermediate 256"),  # 176, in whole blocks
+        ("vllm --tp 2", BLOCKS, 0, "intermediate 768"),
+        ("sglang --tp 2", FP8, 0, "intermediate 704"),
+        ("sglang --tp 8", FP8, 4, "blocks of 128x128 in shards of 176"),
+        ("sglang --tp 2", BLOCKS, 4, "blocks of 128x128 in shards of 704"),
+        ("vllm --tp 3", None, 4, "1408, which 3 ranks cannot split evenly"),
+        ("vllm --ep 3", None, 0, "3 experts, top 2.*2 experts, top 2"),
+        ("sglang --ep 3", None, 4, "8 experts, which 3 ranks cannot split evenly"),
+        ("vllm --tp 2 --ep 2", None, 4, "either the width or the experts"),
+        ("sglang --tp 2 --ep 2", None, 0, "4 experts, top 2, hidden 256, intermediate 704"),
+        ("vllm --tp 8", GPTQ, 4, "groups of 128 in 256 columns, and in 176 of 1408"),
+        ("vllm", GPTQ | {"desc_act": True}, 4, "order of activations"),
+        ("sglang", GPTQ | {"sym": False}, 0, "note: asymmetric GPTQ needs --quantization moe_wna16"),
+        ("vllm", compressed(INT4 | {"symmetric": False}), 0, "int4-g128 on cutlass"),
+        ("sglang", compressed(INT4 | {"symmetric": False}), 4, "zero points, which SGLang does not load"),
+        ("vllm", compressed(INT4, {"type": "float"}), 4, "multiples of 256"),
+        ("vllm --chip a100", None, 3, "dense on triton"),
+    ],
+)
+def test_a_server_splits_and_loads_in_its_own_way(check, arguments, declared, status, said):
+    found, text = check("--framework", *arguments.split(), quantization_config=declared)
+    assert found == status and re.search(said, text, re.DOTALL), text
+
+
+@pytest.mark.parametrize(
+    ("server", "changes", "status", "said"),
+    [
+        ("vllm", {"dtype": "float32"}, 0, "dense on cutlass"),  # which a server runs in 16 bits
+        ("sglang", {"hidden_act": "relu"}, 4, "activation relu"),
+        ("vllm", {"model_type": "mellum"}, 0, "note: mellum is not tested in this server"),
+        (
+            "sglang",
+            {"model_type": "flint", "shared_expert_intermediate_size": 0},
+            4,
+            "one of SGLang's runners",
+        ),
+    ],
+)
+def test_a_server_and_the_models_recipe(check, server, changes, status, said):
+    found, text = check("--framework", server, **changes)
     assert found == status and said in text

@@ -11,18 +11,23 @@ import torch
 from .policy import Unserved
 from .schemes import Scheme
 
-_FINEST = 32  # as in moe_wna16
+FINEST = 32  # columns under one scale, as in moe_wna16 and the servers' finer grids of fp8 blocks
 _BY_GROUP = ("weight_scale", "weight_scale_inv", "weight_zero_point", "scales", "qzeros")
 
 
+def finer(group: int, hidden: int, intermediate: int, shard: int) -> int:
+    """The size of a group, for a rank that holds `shard` of the intermediate channels."""
+    size = math.gcd(group, shard)
+    if hidden % group or intermediate % group or size < min(group, FINEST):
+        raise Unserved(f"groups of {group} in {hidden} columns, and in {shard} of {intermediate}")
+    return size
+
+
 def repeats(scheme: Scheme | None, hidden: int, intermediate: int, shard: int) -> int:
-    """Into how many a group must be divided, for a rank that holds `shard` of the intermediate channels."""
+    """Into how many a group must be divided."""
     if scheme is None or scheme.grouping is None or (group := scheme.grouping.group_size or -1) < 0:
         return 1
-    finer = math.gcd(group, shard)
-    if hidden % group or intermediate % group or finer < min(group, _FINEST):
-        raise Unserved(f"groups of {group} in {hidden} columns, and in {shard} of {intermediate}")
-    return group // finer
+    return group // finer(group, hidden, intermediate, shard)
 
 
 @contextlib.contextmanager

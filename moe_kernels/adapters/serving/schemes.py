@@ -10,11 +10,12 @@ from . import packings, storage
 from .options import optional
 from .policy import Unserved, check_obstacles
 
+ACTIVATION_ORDER = "groups in the order of activations"
+UNLOADED_ZERO_POINTS = "zero points, which SGLang does not load as compressed-tensors packs them"
 _INTEGER_FORMATS = {4: "int4", 8: "int8"}
 _DECLARED_PRECISIONS = {("float", 8): "fp8", ("float", 4): "fp4", ("int", 8): "int8"}
 _GPTQ_VERSIONS = {"gptq": 1, "gptq_v2": 2}
 _COLUMN_ORDER = ("g_idx", "weight_g_idx", "g_idx_sort_indices")  # SGLang makes room for it in any case
-_ACTIVATION_ORDER = "groups in the order of activations"
 _SELF_DESCRIBING = ("fp8", "mxfp8", "mxfp4", "nvfp4", "int8")
 _SIZING = {"__init__", "maybe_roundup_sizes"}  # all that a subclass may define, and mean what its base does
 
@@ -96,7 +97,7 @@ def compressed(method: Any) -> Scheme:
     check_obstacles(
         {
             f"packed weights of type {weights.type}": weights.type != "int",
-            _ACTIVATION_ORDER: weights.actorder not in (None, "weight", "static"),
+            ACTIVATION_ORDER: weights.actorder not in (None, "weight", "static"),
         }
     )
     format = _integer_format(weights.num_bits, not weights.symmetric)
@@ -108,8 +109,8 @@ def transposed(scheme: Any) -> Scheme:
     """Of SGLang's scheme for `pack-quantized` weights beside 16-bit activations."""
     check_obstacles(
         {
-            _ACTIVATION_ORDER: scheme.actorder not in (None, "static"),
-            "zero points, which SGLang does not load as compressed-tensors packs them": not scheme.sym,
+            ACTIVATION_ORDER: scheme.actorder not in (None, "static"),
+            UNLOADED_ZERO_POINTS: not scheme.sym,
         }
     )
     format, packing = _integer_format(scheme.num_bits, False), packings.gptq(scheme.num_bits)
@@ -121,7 +122,7 @@ def _gptq_version(config: Any) -> int:
     settings = config.full_config
     desc_act = settings.get("desc_act") or optional(config, "desc_act")
     if desc_act and config.group_size != -1:
-        raise Unserved(f"{_ACTIVATION_ORDER} (desc_act)")
+        raise Unserved(f"{ACTIVATION_ORDER} (desc_act)")
     if (name := settings.get("checkpoint_format") or settings.get("format") or "gptq") not in _GPTQ_VERSIONS:
         raise Unserved(f"GPTQ's checkpoint format {name}")
     return _GPTQ_VERSIONS[name]

@@ -19,12 +19,11 @@ from moe_kernels_plugins import SGLANG_BACKEND
 from ..serving.hooks import SGLANG
 from ..serving.options import optional
 from ..serving.policy import Unserved, check_obstacles, leave
+from .known import NAMING_A_RUNNER
 
 TARGET, DRAFT = "moe_runner_backend", "speculative_moe_runner_backend"
 _OWN_CHOICES = "_moe_kernels_own_choices"  # on the record, which carries it to the workers
 _NEEDING_A_RUNNER = ("nvfp4_online",)  # values of --quantization
-# Architectures that demand one of SGLang's runners by name.
-_NAMING_A_RUNNER = ("BeamFor", "ErgoFor", "FlintFor", "NemotronShortcutFor")
 
 
 def resolve(pipeline: Callable[[Any], None], server_args: Any) -> None:
@@ -79,9 +78,10 @@ def _obstacles(server_args: Any) -> dict[str, Any]:
         return obstacles
     model = model_config_of(server_args)
     architecture = (model.hf_config.architectures or [""])[0]
+    naming = tuple(NAMING_A_RUNNER.values())
     return obstacles | {
         "SGLANG_DSV4_FP4_DEQUANT": model.is_fp4_experts and envs.SGLANG_DSV4_FP4_DEQUANT.get(),
-        f"{architecture} needs one of SGLang's runners": architecture.startswith(_NAMING_A_RUNNER),
+        f"{architecture} needs one of SGLang's runners": architecture.startswith(naming),
     }
 
 

@@ -45,3 +45,10 @@ CALL = Known(
     harmless="hidden_states_pre_quant",
     lacking="hidden_states_scale hooks",
 )
+# Models that demand one of SGLang's runners by name: the `model_type`, and how its architectures start.
+NAMING_A_RUNNER = {
+    "beam": "BeamFor",
+    "ergo": "ErgoFor",
+    "flint": "FlintFor",
+    "nemotron_shortcut": "NemotronShortcutFor",
+}

@@ -32,6 +32,7 @@ def check_layer(layer: RoutedExperts, config: VllmConfig) -> None:
     known_dispatch = not parallel.use_all2all_kernels or (
         parallel.use_ag_rs_all2all_kernels or parallel.use_deepep_ht_kernels
     )
+    architectures = optional(config.model_config, "architectures") or ()
     obstacles = {
         f"the {current_platform.device_name} platform": not (
             current_platform.is_cuda() or current_platform.is_cpu()
@@ -45,7 +46,8 @@ def check_layer(layer: RoutedExperts, config: VllmConfig) -> None:
         "weights that the cache daemon has laid out": config.load_config.load_format == "ipc_cache"
         and torch.get_default_device().type == "meta",
         "Flint's own kernel reads these weights": current_platform.is_device_capability_family(100)
-        and "FlintForCausalLM" in (optional(config.model_config, "architectures") or ()),
+        and "FlintForCausalLM" in architectures,
+        "Ergo's norm after each expert, which hooks into vLLM's kernels": "ErgoForCausalLM" in architectures,
         "weights shared with another engine": optional(config, "model_share_config") is not None,
     }
     for name in ("activation", "swiglu_limit", "swiglu_alpha", "swiglu_beta"):  # vLLM's kernels read either

@@ -1,0 +1,99 @@
+"""What SGLang will ask of us, from a model's configuration. Does not import SGLang."""
+
+import dataclasses
+import math
+
+import torch
+
+from ...checkpoint import ModelDescription
+from ...checkpoint.schemes import Scheme
+from ...spec.activation import Activation
+from ...spec.problems import LayerProblem
+from ...spec.routing import Routing
+from ..deployment import Deployment, Forecast
+from ..serving import forecast as common
+from ..serving import schemes
+from ..serving.groups import FINEST
+from ..serving.policy import Unserved, check_obstacles
+from . import activations, known
+
+_W4A8_MODELS = ("deepseek_v4", "deepseek_v41")
+
+
+def _activation(given: Activation) -> Activation:
+    """By way of the settings that the model gives its layer."""
+    if given.name in ("swiglu_oai", "swiglu_step"):
+        return activations.activation("silu", alpha=given.alpha, clamp=given.limit)
+    return activations.activation(
+        given.name, gated=given.gated, alpha=given.gate_cap, clamp=given.up_cap, limit=given.limit
+    )
+
+
+def _by_blocks(kind: ModelDescription, scheme: Scheme, width: int) -> ModelDescription:
+    """Where a shard cuts fp8 blocks, SGLang's own method refines each grid along the cut."""
+    assert scheme.block is not None
+    rows, columns = scheme.block
+    if width % rows == 0 and (width == kind.intermediate or width % columns == 0):
+        return common.held_by_rank(kind, width, scheme)
+    up, down = (math.gcd(rows, width), columns), (rows, math.gcd(columns, width))
+    is_ragged = any(size % side for size in (kind.intermediate, kind.hidden) for side in scheme.block)
+    if kind._method == "compressed-tensors" or is_ragged or down[1] < FINEST:
+        raise Unserved(f"blocks of {rows}x{columns} in shards of {width} columns")
+    return common.held_by_rank(kind, width, *(dataclasses.replace(scheme, block=each) for each in (up, down)))
+
+
+def _has_mxfp4_method(kind: ModelDescription) -> bool:
+    """Beside fp8 layers, the method for fp8 holds such experts."""
+    return kind.format == "mxfp4" and kind._method != "fp8"
+
+
+def _rank(kind: ModelDescription, stored: Scheme | None, tp: int) -> ModelDescription:
+    width = common.even_width(kind, tp)
+    if _has_mxfp4_method(kind):
+        width = common.round_up(width, common.MXFP4_STEP)
+    scheme = common.as_held(kind, stored, width)
+    if scheme and _has_mxfp4_method(kind) and kind.model_type == "kimi_linear":  # K3 drops its declaration
+        scheme = dataclasses.replace(scheme, precision=None)
+    if scheme and scheme.format == "fp8-block":
+        return _by_blocks(kind, scheme, width)
+    if scheme and scheme.storage and scheme.precision == "fp8":
+        scheme = dataclasses.replace(scheme, scale_dtype=torch.float32)
+    return common.held_by_rank(kind, width, scheme)
+
+
+def _with_shared_expert(rank: ModelDescription) -> ModelDescription:
+    """As one more expert, which every token chooses."""
+    routing = Routing(rank.routing.top_k + 1, weight_input=rank.routing.weight_input)
+    return dataclasses.replace(rank, experts=rank.experts + 1, routing=routing)
+
+
+def _problem(rank: ModelDescription, deployment: Deployment) -> LayerProblem:
+    """The method for mxfp4 always has biases, and that for 16 bits keeps any in float32."""
+    problem = common.problem(rank, _activation(rank.activation), deployment)
+    dtype = torch.bfloat16 if _has_mxfp4_method(rank) else problem.w2.bias_dtype and torch.float32
+    w13, w2 = (weights.replace(bias_dtype=dtype) for weights in (problem.w13, problem.w2))
+    return dataclasses.replace(problem, w13=w13, w2=w2)
+
+
+def forecast(kind: ModelDescription, deployment: Deployment) -> Forecast:
+    kind = common.in_16_bits(kind, torch.bfloat16 if kind.model_type.startswith("gemma") else torch.float16)
+    scheme, ep = common.scheme_of(kind, _W4A8_MODELS), deployment.ep
+    is_compressed = kind._method == "compressed-tensors"
+    check_obstacles(
+        {
+            f"{kind.model_type} needs one of SGLang's runners": kind.model_type in known.NAMING_A_RUNNER,
+            f"{kind.experts} experts, which {ep} ranks cannot split evenly": kind.experts % ep,
+            schemes.UNLOADED_ZERO_POINTS: is_compressed and scheme and scheme.zero_points,
+            "compressed-tensors' mxfp8, which SGLang does not load": is_compressed and kind.format == "mxfp8",
+        }
+    )
+    ranks = [dataclasses.replace(_rank(kind, scheme, deployment.tp), experts=kind.experts // ep)]
+    # Whether it fuses a shared expert that fits depends on the model, the format and several flags.
+    if ep == 1 and (kind.shared_intermediate, kind._block_hidden) == (kind.intermediate, kind.hidden):
+        ranks.append(_with_shared_expert(ranks[0]))
+    problems = tuple(_problem(rank, deployment) for rank in ranks)
+    notes: dict[str, object] = {
+        "W8A8 needs --quantization w8a8_int8": scheme and scheme.precision == "int8",
+        "SGLang's other mxfp8 layers need Blackwell": kind._method == "mxfp8",
+    }
+    return Forecast(kind.layers, kind.format, problems, notes=common.notes(kind, scheme, notes))

@@ -1,0 +1,95 @@
+"""What vLLM will ask of us, from a model's configuration. Does not import vLLM."""
+
+import dataclasses
+import itertools
+import math
+
+import torch
+
+from ...checkpoint import ModelDescription, inventory
+from ...checkpoint.schemes import Scheme
+from ...formats import mxfp4
+from ...spec.activation import Activation
+from ...spec.routing import RoutingSpec
+from ..deployment import Deployment, Forecast
+from ..serving import forecast as common
+from ..serving.groups import FINEST
+from ..serving.policy import Unserved, check_obstacles
+from . import activations
+
+_LEAST_WIDTHS = {"kimi_linear": 256}  # to which a model pads a tensor-parallel rank's
+_W4A8_MODELS = ("deepseek_v4",)
+_W4A8_STEP = 256  # columns
+
+
+def _activation(kind: ModelDescription) -> Activation:
+    """By way of the settings that the model gives its layer."""
+    given = kind.activation
+    if given.name == "swiglu_oai":
+        name = activations.INTERLEAVING if common.is_interleaved(kind) else "swigluoai_uninterleave"
+        return activations.activation(name, limit=given.limit, alpha=given.alpha, beta=1)
+    name = "swiglustep" if given.name == "swiglu_step" else given.name + "_no_mul" * (not given.gated)
+    return activations.activation(name, limit=given.limit, gate_cap=given.gate_cap, up_cap=given.up_cap)
+
+
+def _by_blocks(kind: ModelDescription, scheme: Scheme, width: int) -> ModelDescription:
+    """Where a shard cuts fp8 blocks, vLLM's own method refines their grid. Otherwise we have it padded."""
+    assert scheme.block is not None
+    rows, columns = scheme.block
+    if width % rows == 0 and (width == kind.intermediate or width % columns == 0):
+        return common.held_by_rank(kind, width, scheme)
+    if (
+        kind._method in ("fp8", "modelopt")
+        and (side := math.gcd(rows, columns, width, kind.hidden)) >= FINEST
+    ):
+        return common.held_by_rank(kind, width, dataclasses.replace(scheme, block=(side, side)))
+    if rows != columns or kind.intermediate % rows or kind.hidden % rows:
+        raise Unserved(f"blocks of {rows}x{columns} in shards of {width} columns")
+    return common.held_by_rank(kind, common.round_up(width, rows), scheme)
+
+
+def _widths(kind: ModelDescription, tp: int) -> list[int]:
+    width = common.even_width(kind, tp)
+    if tp > 1:
+        width = max(width, _LEAST_WIDTHS.get(kind.model_type, 0))
+    if kind.format != "mxfp4":
+        return [width]
+    padded = common.round_up(width, common.MXFP4_STEP)
+    # vLLM 0.35 does not pad compressed-tensors' mxfp4, where it holds whole groups.
+    return [padded, width] if kind._method == "compressed-tensors" and width % mxfp4.GROUP == 0 else [padded]
+
+
+def _rank(kind: ModelDescription, stored: Scheme | None, width: int) -> ModelDescription:
+    scheme = common.as_held(kind, stored, width)
+    if scheme and scheme.format == "fp8-block":
+        return _by_blocks(kind, scheme, width)
+    if (
+        scheme
+        and scheme.storage
+        and scheme.precision == "fp8"
+        and (width % _W4A8_STEP or kind.hidden % _W4A8_STEP)
+    ):
+        raise Unserved(
+            f"W4A8 weights of {kind.hidden}x{width}: vLLM's loader needs multiples of {_W4A8_STEP}"
+        )
+    return common.held_by_rank(kind, width, scheme)
+
+
+def _routings(kind: ModelDescription) -> list[RoutingSpec | None]:
+    """Some models give the routed scale to the router, and others to the output. Many flags keep vLLM's."""
+    routing = kind.routing
+    if routing.table is not None or routing.expert_scale is not None or routing.weight_input:
+        return [None]
+    spec = routing.spec(kind.experts)
+    return [spec, dataclasses.replace(spec, scale=1.0), None]
+
+
+def forecast(kind: ModelDescription, deployment: Deployment) -> Forecast:
+    kind, tp, ep = common.in_16_bits(kind, torch.bfloat16), deployment.tp, deployment.ep
+    check_obstacles({"both --tp and --ep: vLLM splits either the width or the experts": min(tp, ep) > 1})
+    scheme, activation = common.scheme_of(kind, _W4A8_MODELS), _activation(kind)
+    sizes = itertools.product(_widths(kind, tp), inventory.expert_counts(kind, ep))
+    ranks = (dataclasses.replace(_rank(kind, scheme, width), experts=count) for width, count in sizes)
+    posed = [common.problem(each, activation, deployment) for each in ranks]
+    problems = (dataclasses.replace(each, routing=routing) for each in posed for routing in _routings(kind))
+    return Forecast(kind.layers, kind.format, tuple(problems), notes=common.notes(kind, scheme, {}))

@@ -1,0 +1,94 @@
+"""Compares the libraries that a server's layer asks for with those that `moe-kernels build` makes for it."""
+
+import contextlib
+import difflib
+import json
+import tempfile
+import warnings
+from pathlib import Path
+from unittest import mock
+
+import quantizer_kinds
+from expert_checkpoints import EXPERTS, HIDDEN, TOP_K, compressed_tensors_config
+
+from moe_kernels.adapters import forecast
+from moe_kernels.adapters.deployment import Deployment
+from moe_kernels.checkpoint import describe, inventory
+from moe_kernels.cutlass import sm90
+from moe_kernels.cutlass.sm90 import launch
+from moe_kernels.formats.base import CHECKPOINT
+from moe_kernels.runtime import dispatch
+
+_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+_DECLARED = {
+    "fp8-tensor": {"quant_method": "fp8", "activation_scheme": "static"},
+    "fp8-block": _FP8,
+    "modelopt-fp8": {"quant_method": "modelopt", "quant_algo": "FP8"},
+    "modelopt-nvfp4": {"quant_method": "modelopt", "quant_algo": "NVFP4"},
+    "mxfp4": {"quant_method": "mxfp4"},
+    "gpt-oss": {"quant_method": "mxfp4"},
+    "deepseek-v4": _FP8 | {"expert_dtype": "fp4"},
+}
+
+
+def declared(kind):
+    """The `quantization_config` of such a checkpoint."""
+    if kind in _DECLARED or kind.endswith("bf16") or quantizer_kinds.is_online(kind):
+        return _DECLARED.get(kind)
+    return (
+        quantizer_kinds.KINDS[kind].config
+        if kind in quantizer_kinds.KINDS
+        else compressed_tensors_config(kind)
+    )
+
+
+def described(config):
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of other families' keys
+        Path(folder, "config.json").write_text(json.dumps(config, default=str))
+        return describe(folder)
+
+
+def model_of(checkpoint):
+    """One layer with these experts, and nothing beside them."""
+    model_type = {"deepseek-v4": "deepseek_v4"}.get(
+        checkpoint.kind, "gpt_oss" if checkpoint.fused else "mixtral"
+    )
+    config = {"model_type": model_type, "num_hidden_layers": 1, "hidden_size": HIDDEN}
+    config |= {"num_local_experts": EXPERTS, "num_experts_per_tok": TOP_K}
+    config |= dict.fromkeys(("intermediate_size", "moe_intermediate_size"), checkpoint.intermediate)
+    if model_type == "deepseek_v4":
+        config |= {"scoring_func": "softmax", "num_hash_layers": 1, "vocab_size": 8, "swiglu_limit": None}
+        config |= {"routed_scaling_factor": 1.0, "n_shared_experts": 0}
+    model = described(config | {"quantization_config": declared(checkpoint.kind)})
+    return (
+        inventory.in_format(model, checkpoint.format) if quantizer_kinds.is_online(checkpoint.kind) else model
+    )
+
+
+@contextlib.contextmanager
+def recording():
+    """Gives a list, which at the end holds the problems that any back end was asked to build."""
+    asked = []
+    with mock.patch.object(dispatch, "_build", wraps=dispatch._build) as build:
+        yield asked
+    asked += [call.args[0] for call in build.call_args_list]
+
+
+def _source(problem):
+    laid_out = sm90.FAMILY.laid_out(problem) if problem.w2.layout == CHECKPOINT else problem
+    return launch.LayerPacker(laid_out, 132).source
+
+
+def unforeseen(asked, model, server, **sizes):
+    """The lines in which a source that was asked for differs from the nearest of those that are built."""
+    assert asked
+    forecasts = forecast.of_description(model, server, Deployment(**sizes))
+    built = [_source(problem).splitlines() for each in forecasts for problem in each.problems]
+    if not built:
+        return [each.refusal for each in forecasts]
+    differences = []
+    for source in (_source(problem).splitlines() for problem in set(asked)):
+        changes = ([line for line in difflib.ndiff(other, source) if line[0] in "+-"] for other in built)
+        differences += [] if source in built else min(changes, key=len)
+    return differences
