@@ -1,5 +1,6 @@
 """A layer whose model does more around its routed experts than add a shared one."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,8 @@ from torch import nn
 from ..common.checks import FLOATS, check_tensor, check_type
 from ..layer import FusedMoE, _at_fixed_height
 from ..runtime import ops
+from ..runtime.runner import WORKSPACE_IN_USE
+from ..spec.stored import may_overlap
 
 Rows = Callable[[torch.Tensor], torch.Tensor]
 
@@ -44,12 +47,22 @@ class FramedMoE(FusedMoE):
 
     frame: Frame
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("router", "shared_expert") and "frame" in self._modules:
+            raise AttributeError(f"{name}: this layer runs that of its frame, so set frame.{name}")
+        super().__setattr__(name, value)
+
     def forward(  # type: ignore[override]
         self, x: torch.Tensor, router_logits: torch.Tensor | None = None, **call: Any
     ) -> torch.Tensor:
         if call.get("expert_map") is not None:
             raise ValueError("expert_map: what follows these experts needs the sum of them all; use shard()")
-        out = call.pop("out", None)
+        out, workspace = call.pop("out", None), call.get("workspace")
+        # The experts may never see `x`, which the shared expert reads after them.
+        are_tensors = isinstance(x, torch.Tensor) and isinstance(workspace, torch.Tensor)
+        if are_tensors and not ops.is_observed(x) and may_overlap(call["workspace"], x):
+            warnings.warn(WORKSPACE_IN_USE, stacklevel=1)
+            del call["workspace"]
         return ops.deliver(self.frame(super().forward, x, router_logits, **call), out)
 
 

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from tiny_families import edit_json, edit_tensors
 from torch.nn.functional import rms_norm, silu, softplus
 
-from moe_kernels import Activation, ExpertWeights, FusedMoE
+from moe_kernels import Activation, ExpertWeights, FusedMoE, workspace_bytes
 from moe_kernels.checkpoint import CheckpointError, describe
 
 pytestmark = pytest.mark.filterwarnings("error:.*(config.json|safetensors)")
@@ -246,6 +246,25 @@ def test_a_framed_layer_takes_a_layers_arguments(tmp_path):
         layer(X[:, :LATENT])
     with pytest.raises(ValueError, match="expert_map: "):
         layer(X, expert_map=torch.arange(E).int())
+
+
+def test_a_framed_layer_leaves_a_workspace_that_holds_its_tokens(tmp_path, target):
+    wanted = kimi_k3(tmp_path)
+    layer = load(tmp_path, device=target.device, backend=target.or_fallback)
+    size = workspace_bytes(layer.w13, layer.w2, len(X), K) + X.nbytes
+    workspace = torch.zeros(size, dtype=torch.uint8, device=target.device)
+    x = workspace[: X.nbytes].view(X.dtype).view(X.shape).copy_(X)
+    with pytest.warns(UserWarning, match="workspace: it is not used"):
+        assert oracle.error(layer(x, workspace=workspace).cpu(), wanted) < 1e-5
+
+
+@pytest.mark.parametrize("name", ["router", "shared_expert"])
+def test_a_framed_layers_modules_are_replaced_in_its_frame(name, tmp_path):
+    wanted, layer = kimi_k3(tmp_path), load(tmp_path)
+    for module in (None, torch.nn.Identity()):
+        with pytest.raises(AttributeError, match=f"set frame.{name}"):
+            setattr(layer, name, module)
+    assert oracle.error(layer(X), wanted) < 1e-5
 
 
 @pytest.mark.parametrize(
