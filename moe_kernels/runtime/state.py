@@ -88,7 +88,7 @@ class ExpertState(LoadsWhole):
         self._options = self._options._replace(backend=request)
         parts = Parts(w13, w2, routing, norm)
         tensors = parts.tensors()
-        for name in PLACES:
+        for name in self._parts.tensors() if self._buffers else ():  # any others are the caller's
             self._buffers.pop(name, None)
         self._buffers.update(tensors)
         self._bind(parts)
@@ -169,7 +169,8 @@ class ExpertState(LoadsWhole):
 
     def __getstate__(self) -> dict[str, Any]:
         parts, state = self._current().as_checkpoint(), super().__getstate__()
-        buffers = {name: tensor for name, tensor in self._buffers.items() if name not in PLACES}
+        own = self._parts.tensors()
+        buffers = {name: tensor for name, tensor in self._buffers.items() if name not in own}
         return state | {"_parts": parts, "_buffers": buffers, "_bound": (), "_runners": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

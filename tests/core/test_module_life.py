@@ -210,6 +210,16 @@ def test_weights_that_are_already_prepared_are_not_copied(gpu_target):
     assert again.w13.data.data_ptr() == layer.w13.data.data_ptr()
 
 
+@pytest.mark.parametrize("name", ["expert_scale", "routing_table", "norm_weight", "norm_input_weight"])
+def test_a_callers_buffer_is_kept_under_a_name_that_other_layers_use(name):
+    case, own = TORCH.case(), torch.arange(3)
+    case.layer.register_buffer(name, own)
+    case.layer = copy.deepcopy(case.layer).float().bfloat16()
+    case.layer.load_state_dict(snapshot(case.layer), assign=True)
+    assert torch.equal(case.layer.state_dict()[name], own)
+    case.check(*case.inputs(5))
+
+
 def test_options_cannot_be_changed_behind_the_kernels():
     layer = full_layer("dense")
     for name in ("w13", "routing", "activation", "backend", "batch_invariant"):
