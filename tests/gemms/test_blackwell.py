@@ -149,6 +149,13 @@ def test_unchecked_kernels_are_declined_with_the_cure(b200):
         )
 
 
+def test_a_norm_that_must_be_batch_invariant_is_left_to_triton():
+    problem = dataclasses.replace(problem_of(*oracle.random_experts("nvfp4")), norm_eps=1e-6)
+    assert dispatch.foresee(problem, (10, 0), "cutlass").backend == "cutlass"
+    with pytest.raises(Declined, match="its norm is not batch-invariant"):
+        dispatch.foresee(dataclasses.replace(problem, batch_invariant=True), (10, 0), "cutlass")
+
+
 def test_lists_take_the_sm80_kernel_until_the_check(b200):
     assert lists.choose(GPU, torch.float16, None)[0].arch == 80
     chip.record_check(GPU, passed=True)

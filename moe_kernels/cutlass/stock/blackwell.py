@@ -87,6 +87,8 @@ def _check_layer(problem: LayerProblem) -> None:
         raise Declined('on Blackwell it serves only nvfp4 weights with activation_precision="fp4"')
     if not all(_is_packed(w, (w.n * w.k // 2, w.k // 2, 1)) for w in both):
         raise Declined("on Blackwell it reads only contiguous weights in the checkpoint layout")
+    if problem.batch_invariant and problem.norm_eps is not None:  # PyTorch sums few rows in another order
+        raise Declined("on Blackwell its norm is not batch-invariant")
 
 
 def layer_kernel(problem: LayerProblem) -> Fp4Layer:
