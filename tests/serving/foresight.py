@@ -1,6 +1,7 @@
 """Compares the libraries that a server's layer asks for with those that `moe-kernels build` makes for it."""
 
 import contextlib
+import dataclasses
 import difflib
 import json
 import tempfile
@@ -50,20 +51,14 @@ def described(config):
 
 
 def model_of(checkpoint):
-    """One layer with these experts, and nothing beside them."""
-    model_type = {"deepseek-v4": "deepseek_v4"}.get(
-        checkpoint.kind, "gpt_oss" if checkpoint.fused else "mixtral"
-    )
-    config = {"model_type": model_type, "num_hidden_layers": 1, "hidden_size": HIDDEN}
-    config |= {"num_local_experts": EXPERTS, "num_experts_per_tok": TOP_K}
-    config |= dict.fromkeys(("intermediate_size", "moe_intermediate_size"), checkpoint.intermediate)
-    if model_type == "deepseek_v4":
-        config |= {"scoring_func": "softmax", "num_hash_layers": 1, "vocab_size": 8, "swiglu_limit": None}
-        config |= {"routed_scaling_factor": 1.0, "n_shared_experts": 0}
-    model = described(config | {"quantization_config": declared(checkpoint.kind)})
-    return (
-        inventory.in_format(model, checkpoint.format) if quantizer_kinds.is_online(checkpoint.kind) else model
-    )
+    """One layer with these experts under a softmax, and nothing beside them."""
+    config = {"model_type": "gpt_oss" if checkpoint.fused else "mixtral", "num_hidden_layers": 1}
+    config |= {"num_local_experts": EXPERTS, "num_experts_per_tok": TOP_K, "hidden_size": HIDDEN}
+    config |= {"intermediate_size": checkpoint.intermediate, "quantization_config": declared(checkpoint.kind)}
+    if quantizer_kinds.is_online(checkpoint.kind):
+        return inventory.in_format(described(config), checkpoint.format)
+    renamed = {"model_type": "deepseek_v4"} if checkpoint.kind == "deepseek-v4" else {}
+    return dataclasses.replace(described(config), **renamed)
 
 
 @contextlib.contextmanager
