@@ -10,6 +10,7 @@ class Deployment:
     tp: int = 1  # ranks that split the intermediate width
     ep: int = 1  # and the experts
     batch_invariant: bool = False
+    capability: tuple[int, int] = (9, 0)  # of the GPU
 
 
 @dataclass(frozen=True)

@@ -67,7 +67,11 @@ def _problems(
         return problems, [
             p for each in forecast.of_description(usual, server, deployment) for p in each.problems
         ]
-    options = dataclasses.asdict(deployment)
+    options: dict[str, Any] = {
+        "tp": deployment.tp,
+        "ep": deployment.ep,
+        "batch_invariant": deployment.batch_invariant,
+    }
     problems = inventory.layer_problems(model, **options)
     for name in forecast.SERVERS:
         problems += [p for each in forecast.of_description(model, name, deployment) for p in each.problems]

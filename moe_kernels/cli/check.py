@@ -12,6 +12,7 @@ from typing import Any
 
 from ..adapters import forecast
 from ..adapters.deployment import Deployment, Forecast
+from ..adapters.serving import speed
 from ..common.errors import Declined
 from ..runtime import dispatch
 from ..spec.problems import LayerProblem
@@ -44,14 +45,12 @@ def _shape(problem: LayerProblem) -> dict[str, int]:
     return {"experts": experts, "top_k": problem.top_k, "hidden": hidden, "intermediate": intermediate}
 
 
-def _entry(foreseen: Forecast, chip: str) -> dict[str, Any]:
+def _entry(foreseen: Forecast, chip: str, request: str) -> dict[str, Any]:
     """Where ranks differ, the slowest back end counts."""
     entry: dict[str, Any] = {"format": foreseen.format, "backend": None, "activation_precision": None}
     entry |= {"shapes": [], "declined": {}, "refusal": foreseen.refusal, "notes": list(foreseen.notes)}
     try:
-        choices = [
-            dispatch.foresee(each, _CHIPS[chip], dispatch.resolve("auto")) for each in foreseen.problems
-        ]
+        choices = [dispatch.foresee(each, _CHIPS[chip], request) for each in foreseen.problems]
     except Declined as reason:  # by the one that MOE_KERNELS_BACKEND names
         return entry | {"refusal": str(reason)}
     if not choices:
@@ -62,11 +61,11 @@ def _entry(foreseen: Forecast, chip: str) -> dict[str, Any]:
     return entry | {"activation_precision": slowest.served.precision}
 
 
-def _groups(forecasts: Sequence[Forecast], chip: str) -> list[dict[str, Any]]:
+def _groups(forecasts: Sequence[Forecast], chip: str, request: str) -> list[dict[str, Any]]:
     """One for all layers of which there is the same to say."""
     groups: dict[str, dict[str, Any]] = {}
     for each in forecasts:
-        entry = _entry(each, chip)
+        entry = _entry(each, chip, request)
         group = groups.setdefault(repr(entry), {"layers": [], **entry})
         group["layers"] = sorted([*group["layers"], *each.layers])
     return list(groups.values())
@@ -103,8 +102,9 @@ def _print(report: dict[str, Any]) -> None:
 
 def run(args: argparse.Namespace) -> int:
     chip = _CARDS.get(args.chip, args.chip)
-    foreseen = forecast.of_model(args.model, args.revision, args.framework, Deployment(args.tp, args.ep))
-    groups = _groups(foreseen, chip)
+    deployment = Deployment(args.tp, args.ep, capability=_CHIPS[chip])
+    request = speed.request() if args.framework in forecast.SERVERS else dispatch.resolve("auto")
+    groups = _groups(forecast.of_model(args.model, args.revision, args.framework, deployment), chip, request)
     backends = [entry["backend"] for entry in groups for _ in entry["layers"]]
     report = {"model": args.model, "framework": args.framework, "chip": chip, "tp": args.tp, "ep": args.ep}
     report |= {"served": len(backends) - backends.count(None), "total": len(backends), "groups": groups}

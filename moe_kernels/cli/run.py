@@ -6,10 +6,13 @@ router logits in and hidden states out. The exit status is 1 if the error is bey
 
 import argparse
 import dataclasses
+import json
+import math
 import statistics
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -20,7 +23,9 @@ from ..measure.floor import rounds_to_8_bits
 from ..runtime.dispatch import BACKENDS
 from ..spec.routing import Routing
 from ..spec.weights import ExpertWeights
-from . import arguments, model_options
+from . import arguments, machine, model_options
+
+JSON_VERSION = 1
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,6 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--tokens", type=arguments.token_counts, metavar="N,N,...", help="the batch sizes to run")
     add("--backend", choices=("auto", *BACKENDS), default="auto")
     add("--device", type=arguments.device, default="auto", help="cpu, cuda or cuda:N")
+    add("--json", action="store_true", help="print one JSON object, with all that a report of a result needs")
 
 
 def _seeded_layer(args: argparse.Namespace) -> FusedMoE:
@@ -70,19 +76,43 @@ def _in_format(weights: ExpertWeights, format: str | None) -> ExpertWeights:
     return measure.in_format(values, format, weights.bias, interleaved=weights.interleaved)
 
 
-def _print_header(layer: FusedMoE, args: argparse.Namespace, tokens: int) -> None:
+def _setting(layer: FusedMoE, args: argparse.Namespace) -> dict[str, Any]:
+    """What is run, and where."""
     device, (experts, hidden, intermediate) = args.device, layer.w2.shape
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
-    kind = dtype_name(layer.w2._token_dtype or layer.w2.format)
-    rate = measure.matmul_rate(device, fp8=rounds_to_8_bits(layer))
-    bandwidth = measure.bandwidth(device)
-    print(f"device    {name}: {bandwidth / 1e9:.0f} GB/s and {rate / 1e12:.3g} TFLOP/s, measured")
-    print(
-        f"layer     {args.model or 'seeded'}: {experts} experts, top {layer.routing.top_k}, "
-        f"hidden {hidden}, intermediate {intermediate}, {kind}"
-    )
-    print("back end ", layer.explain(tokens=tokens).replace("\n", "\n          "))
+    rates = {
+        "name": torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU",
+        "flops": measure.matmul_rate(device, fp8=rounds_to_8_bits(layer)),
+        "bytes_per_second": measure.bandwidth(device),
+    }
+    shape = {"experts": experts, "top_k": layer.routing.top_k, "hidden": hidden, "intermediate": intermediate}
+    format = dtype_name(layer.w2._token_dtype or layer.w2.format)
+    kind = {"format": format, "activation_precision": layer.activation_precision}
+    return {"device": str(device), "measured": rates, "layer": {"model": args.model, **shape, **kind}}
+
+
+def _print_header(setting: dict[str, Any], explanation: str) -> None:
+    rates, layer = setting["measured"], setting["layer"]
+    speeds = f"{rates['bytes_per_second'] / 1e9:.0f} GB/s and {rates['flops'] / 1e12:.3g} TFLOP/s"
+    shape = "{experts} experts, top {top_k}, hidden {hidden}, intermediate {intermediate}, {format}"
+    print(f"device    {rates['name']}: {speeds}, measured")
+    print(f"layer     {layer['model'] or 'seeded'}: {shape.format(**layer)}")
+    print("back end ", explanation.replace("\n", "\n          "))
     print(f"\n{'tokens':>6} {'error':>8} {'time':>12} {'PyTorch':>12} {'floor':>12} {'speed-up':>9}")
+
+
+def _print_row(row: dict[str, Any]) -> None:
+    times = " ".join(f"{1e6 * row[key]:9.1f} us" for key in ("seconds", "pytorch_seconds", "floor_seconds"))
+    error = math.inf if row["error"] is None else row["error"]
+    print(
+        f"{row['tokens']:6} {error:8.2%} {times} {row['pytorch_seconds'] / row['seconds']:8.2f}x", flush=True
+    )
+
+
+def _print_footer(backend: str) -> None:
+    print("\nerror: relative L2 against float32. PyTorch: its grouped_mm chain in bf16.")
+    print("floor: the longer of reading the chosen experts once and of doing the arithmetic.")
+    if backend == "torch":
+        print("The torch back end is there to be right everywhere; the fast ones need a GPU.")
 
 
 def _by_turns(timers: Sequence[Callable[[], float]], on_gpu: bool) -> list[float]:
@@ -91,31 +121,46 @@ def _by_turns(timers: Sequence[Callable[[], float]], on_gpu: bool) -> list[float
     return [statistics.median(times) if on_gpu else min(times) for times in zip(*turns, strict=True)]
 
 
+def _row(layer: FusedMoE, pytorch: Callable[..., torch.Tensor], tokens: int) -> dict[str, Any]:
+    on_gpu = (device := layer.w2.device).type == "cuda"
+    # On other GPUs PyTorch's grouped_mm reads its offsets on the host, which a graph cannot hold.
+    capturable = on_gpu and torch.cuda.get_device_capability(device)[0] in (9, 10)
+    inputs = measure.random_inputs(layer, tokens, count=None if on_gpu else 2)
+    error = measure.relative_error(layer(*inputs[0]), measure.float32_moe(layer, *inputs[0]))
+    timers = (
+        measure.timer(layer, inputs, graph=layer.backend != "torch"),
+        measure.timer(pytorch, inputs, graph=capturable),
+    )
+    ours, theirs = _by_turns(timers, on_gpu)
+    return {
+        "tokens": tokens,
+        "error": error if math.isfinite(error) else None,  # JSON has no infinity
+        "seconds": ours,
+        "pytorch_seconds": theirs,
+        "floor_seconds": measure.floor_seconds(layer, inputs),
+        "explanation": layer.explain(tokens=tokens),
+    }
+
+
 @torch.no_grad()
 def run(args: argparse.Namespace) -> int:
-    on_gpu = args.device.type == "cuda"
-    token_counts = args.tokens or ([1, 8, 128, 2048] if on_gpu else [1, 8, 128])
+    token_counts = args.tokens or ([1, 8, 128, 2048] if args.device.type == "cuda" else [1, 8, 128])
     layer = _seeded_layer(args) if args.model is None else _model_layer(args)
-    _print_header(layer, args, token_counts[0])
+    setting, rows = _setting(layer, args), []
+    if not args.json:
+        _print_header(setting, layer.explain(tokens=token_counts[0]))
     pytorch = measure.pytorch_moe(layer)
-    # On other GPUs PyTorch's grouped_mm reads its offsets on the host, which a graph cannot hold.
-    capturable = on_gpu and torch.cuda.get_device_capability(args.device)[0] in (9, 10)
-    worst, bound = 0.0, measure.error_bound(fp8=rounds_to_8_bits(layer))
     for tokens in token_counts:
-        inputs = measure.random_inputs(layer, tokens, count=None if on_gpu else 2)
-        error = measure.relative_error(layer(*inputs[0]), measure.float32_moe(layer, *inputs[0]))
-        timers = (
-            measure.timer(layer, inputs, graph=layer.backend != "torch"),
-            measure.timer(pytorch, inputs, graph=capturable),
-        )
-        ours, theirs = _by_turns(timers, on_gpu)
-        times = " ".join(f"{1e6 * t:9.1f} us" for t in (ours, theirs, measure.floor_seconds(layer, inputs)))
-        print(f"{tokens:6} {error:8.2%} {times} {theirs / ours:8.2f}x", flush=True)
-        worst = max(worst, error)
-    print("\nerror: relative L2 against float32. PyTorch: its grouped_mm chain in bf16.")
-    print("floor: the longer of reading the chosen experts once and of doing the arithmetic.")
-    if layer.backend == "torch":
-        print("The torch back end is there to be right everywhere; the fast ones need a GPU.")
+        rows.append(_row(layer, pytorch, tokens))
+        if not args.json:
+            _print_row(rows[-1])
+    worst = max(math.inf if row["error"] is None else row["error"] for row in rows)
+    bound = measure.error_bound(fp8=rounds_to_8_bits(layer))
+    if args.json:
+        results = {"backend": layer.backend, "error_bound": bound, "results": rows, "ok": worst <= bound}
+        print(json.dumps({"version": JSON_VERSION, **machine.facts(), **setting, **results}, indent=2))
+    else:
+        _print_footer(layer.backend)
     if worst > bound:
         message = f"{worst:.2%} from float32 is beyond the bound of {bound:.0%}"
         print(f"moe-kernels: error: {message}", file=sys.stderr)

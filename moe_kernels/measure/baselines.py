@@ -10,6 +10,7 @@ from ..layer import FusedMoE
 from ..reference.activation import activate
 from ..reference.norm import normalize
 from ..reference.routing import SCORES
+from ..runtime.seeded import ERROR_BOUNDS
 from ..spec.routing import Routing
 from ..spec.switches import switch
 from ..spec.weights import ExpertWeights, decode
@@ -24,7 +25,7 @@ def relative_error(got: torch.Tensor, want: torch.Tensor) -> float:
 
 def error_bound(*, fp8: bool) -> float:
     """The most `relative_error` that a right layer shows, with activations in fp8 or in 16 bits."""
-    return 0.06 if switch("fp8", fp8) else 0.01
+    return ERROR_BOUNDS["fp8" if switch("fp8", fp8) else None]
 
 
 def float32_moe(layer: FusedMoE, x: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:

@@ -4,12 +4,13 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
 from ..spec.switches import switch
 
-Inputs = Sequence[tuple[torch.Tensor, ...]]
+Inputs = Sequence[tuple[Any, ...]]  # the arguments of each call, of which the first is a tensor
 _TURN_SECONDS = 0.025  # long against the clock's resolution, short against the GPU's power limiter
 
 

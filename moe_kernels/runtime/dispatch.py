@@ -12,6 +12,7 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
+from .. import reference
 from ..common.checks import check_choice
 from ..common.errors import Declined, FallbackWarning
 from ..common.memory import made_current
@@ -20,7 +21,7 @@ from ..formats.fragments import FP8_LAYOUT
 from ..spec.family import Family
 from ..spec.problems import PRECISIONS, LayerProblem, input_precision
 from ..spec.weights import ExpertWeights, as_checkpoint
-from . import tuned
+from . import probation, tuned
 
 # The back ends, fastest first, and the modules that hold their families. Each is imported when first asked.
 _FAMILIES = {
@@ -31,6 +32,7 @@ _FAMILIES = {
 BACKENDS = tuple(_FAMILIES)
 _REQUESTS = ("auto", *BACKENDS)
 _kernels: dict[tuple[Family, Any], Any] = {}
+_failed: dict[tuple[Family, Any], str] = {}  # the reasons of those that did not pass their probation
 
 Served = TypeVar("Served")
 Place = torch.device | tuple[int, int]  # the second is the compute capability of a GPU that need not be here
@@ -115,11 +117,18 @@ def _warn_once(message: str) -> None:
 
 def _build(problem: Any, family: Family) -> Any:
     if (key := (family, problem)) not in _kernels:
+        if key in _failed:
+            raise Declined(_failed[key])
         family.check(problem)
-        kernel = _kernels.setdefault(key, family.kernels[type(problem)](problem))
-        if isinstance(
-            problem, LayerProblem
-        ):  # one that routes also takes the caller's ids, which saves a build
+        kernel, is_layer = family.kernels[type(problem)](problem), isinstance(problem, LayerProblem)
+        if is_layer and family is not reference.FAMILY and probation.is_due(problem.device):
+            try:
+                probation.check(problem, kernel)
+            except Declined as reason:
+                _failed[key] = str(reason)
+                raise
+        kernel = _kernels.setdefault(key, kernel)
+        if is_layer:  # one that routes also takes the caller's ids, which saves a build
             _kernels.setdefault((family, dataclasses.replace(problem, routing=None)), kernel)
     return _kernels[key]
 

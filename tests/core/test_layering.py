@@ -48,7 +48,12 @@ DELEGATIONS = {
     ("layer", "parallel"),
 }
 # Outside `formats/`, a format's name may be compared only where files and frameworks are translated.
-TRANSLATIONS = {"checkpoint.matrices", "adapters.vllm.translate"}
+TRANSLATIONS = {
+    "checkpoint.matrices",
+    "adapters.vllm.translate",
+    "adapters.vllm.forecast",
+    "adapters.sglang.forecast",
+}
 
 
 def imports(name):

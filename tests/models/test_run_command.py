@@ -1,5 +1,6 @@
 """`moe-kernels run`, and the measurements behind it."""
 
+import json
 import re
 import subprocess
 import sys
@@ -28,6 +29,25 @@ def test_a_seeded_layer(device, capsys):
     assert re.search(r"back end  (cutlass|triton|torch): ", text)
     assert [row[0] for row in rows_of(text)] == [1, 8]
     assert all(0 < error < 1 and min(times) > 0 for _, error, *times in rows_of(text))
+
+
+def test_json_has_the_machine_the_layer_and_each_result(capsys):
+    assert main(["run", "--tokens", "1,8", "--device", "cpu", "--format", "int4-g32", "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert (report["version"], report["ok"], report["backend"], report["device"]) == (1, True, "torch", "cpu")
+    assert report["versions"]["torch"] == torch.__version__ and {"gpus", "driver", "nvcc"} <= report.keys()
+    assert report["layer"].items() >= {"model": None, "experts": 16, "format": "int4"}.items()
+    assert [row["tokens"] for row in report["results"]] == [1, 8]
+    for row in report["results"]:
+        assert 0 < row["error"] < report["error_bound"] == 0.01 and row["explanation"].startswith("torch: ")
+        assert min(row["seconds"], row["pytorch_seconds"], row["floor_seconds"]) > 0
+
+
+def test_a_result_that_is_not_finite_is_still_json(capsys, monkeypatch):
+    monkeypatch.setattr(FusedMoE, "forward", lambda _, x, logits: torch.full_like(x, torch.nan))
+    assert main(["run", "--tokens", "1", "--device", "cpu", "--json"]) == 1
+    report = json.loads(capsys.readouterr().out, parse_constant=pytest.fail)
+    assert report["ok"] is False and report["results"][0]["error"] is None
 
 
 def test_a_models_layer_in_another_format_and_a_saved_layer(tmp_path, capsys):

@@ -31,6 +31,16 @@ KINDS = {
     "gpt-oss-bf16": ("dense", "weight", None, None, None),
 }
 FP4_KINDS = [kind for kind, (format, *_) in KINDS.items() if format.endswith("fp4")]
+# (kind, compute capability, why the server keeps it, if it does)
+ON_OTHER_CHIPS = [
+    ("bf16", (8, 0), None),
+    ("fp8-block", (12, 0), None),
+    ("ct-int4-g32", (8, 9), "int4 weights, which would run on triton (cutlass: it needs a Hopper"),
+    ("gpt-oss", (8, 0), "mxfp4 weights, which would run on triton"),
+    ("fp8-block", (10, 0), "sm_100, on which we are not known to be as fast"),
+    ("fp8-block", (10, 3), "sm_103, on which"),
+    ("fp8-block", (7, 5), "sm_75, on which"),
+]
 
 
 def compressed_tensors_config(kind):

@@ -16,7 +16,7 @@ from targets import repack_on_the_cpu
 
 import moe_kernels_plugins
 from moe_kernels import Activation, Routing
-from moe_kernels.adapters.serving import groups, hooks, policy, storage
+from moe_kernels.adapters.serving import groups, hooks, policy, speed, storage
 from moe_kernels.adapters.serving.experts import ServedExperts, check_limits
 from moe_kernels.adapters.serving.forecast import TESTED_FAMILIES
 from moe_kernels.adapters.serving.parameters import Parameters
@@ -192,6 +192,22 @@ def test_the_check_command_knows_which_families_are_tested():
     assert {name for family in families.FAMILIES for name in family.model_types.split()} == set(
         TESTED_FAMILIES
     )
+
+
+def test_four_bit_weights_stay_with_the_server_if_no_kernel_can_be_built_or_found(monkeypatch, tmp_path):
+    def no_nvcc():
+        raise Declined("no nvcc")
+
+    for name in ("MOE_KERNELS_BACKEND", "MOE_KERNELS_PREBUILT"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(speed.cache, "readable_folders", lambda: [tmp_path])
+    monkeypatch.setattr(speed.toolchain, "find_nvcc", no_nvcc)
+    with pytest.raises(policy.Unserved, match=r"nvfp4 weights, which would run on triton \(cutlass: no nvcc"):
+        speed.check_speed("nvfp4", (9, 0))
+    speed.check_speed("fp8", (9, 0))
+    speed.check_speed("nvfp4", (9, 0), is_here=False)
+    (tmp_path / "cached.so").touch()
+    speed.check_speed("nvfp4", (9, 0))
 
 
 def test_a_mistyped_switch_is_not_taken_for_off(monkeypatch):

@@ -6,7 +6,7 @@ import weakref
 import pytest
 import sglang_rig
 import torch
-from expert_checkpoints import BACKEND, Checkpoint, addresses, held_bytes, precision
+from expert_checkpoints import BACKEND, ON_OTHER_CHIPS, Checkpoint, addresses, held_bytes, precision
 from quantizer_kinds import IN_BOTH, gptq, is_online, packed
 from sglang_rig import build, call, load, routed_inputs, shards
 from targets import repack_on_the_cpu
@@ -187,3 +187,15 @@ def test_a_layer_that_no_runner_could_take_back_says_so(kind):
     layer.new_option = True
     with pytest.raises(RuntimeError, match=r"new_option.*Choose another --moe-runner-backend"):
         load(layer, None)
+
+
+@pytest.mark.parametrize(("kind", "capability", "reason"), ON_OTHER_CHIPS)
+def test_a_layer_that_we_might_slow_down_stays_unless_the_user_insists(kind, capability, reason, monkeypatch):
+    from sglang.srt.runtime_context import override_platform
+
+    monkeypatch.delenv("MOE_KERNELS_BACKEND", raising=False)
+    with override_platform(is_cuda=True, device_capability=capability):
+        line = adapter.explain(build(Checkpoint(kind)))
+        assert (f"1 left to SGLang ({reason}" if reason else "serves 1 of 1") in line
+        monkeypatch.setenv("MOE_KERNELS_BACKEND", "triton")
+        assert "serves 1 of 1" in adapter.explain(build(Checkpoint(kind)))

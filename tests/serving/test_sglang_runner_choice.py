@@ -110,7 +110,21 @@ def test_fp4_experts_that_the_user_wants_in_fp8_stay_with_sglang(resolved, caplo
     assert "all are left to SGLang (SGLANG_DSV4_FP4_DEQUANT)" in caplog.text
 
 
+def test_on_sm_100_the_whole_server_is_as_without_us(resolved, caplog):
+    from sglang.srt.runtime_context import override_platform
+
+    os.environ.pop("MOE_KERNELS_BACKEND", None)
+    named, without = (
+        resolved(QWEN, "blackwell", moe_runner_backend=name) for name in ("moe_kernels", "auto")
+    )
+    assert named.resolved_dict() == without.resolved_dict()
+    with override_platform(is_cuda=True, **GPUS["blackwell"]):
+        sglang_rig.publish(named)
+    assert "all are left to SGLang (sm_100, on which" in caplog.text
+
+
 def test_a_declined_layer_gets_sglangs_choice_and_the_others_are_served(resolved):
+    os.environ.setdefault("MOE_KERNELS_BACKEND", "triton")  # or we would leave all of this chip's layers
     sglang_rig.publish(resolved(QWEN, "blackwell"))
     assert sglang_rig.build(Checkpoint("fp8-block")).runner_backend.value == "moe_kernels"
     layer = sglang_rig.build(Checkpoint("fp8-block"), gemm1_alpha=3.0)

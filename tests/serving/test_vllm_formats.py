@@ -10,6 +10,7 @@ import vllm_rig
 from expert_checkpoints import (
     BACKEND,
     EXPERTS,
+    ON_OTHER_CHIPS,
     TOP_K,
     Checkpoint,
     addresses,
@@ -204,3 +205,20 @@ def test_a_layer_goes_back_as_it_was_loaded(kind, no_stock_kernel, monkeypatch):
     layer.load(Checkpoint(kind))
     assert type(layer.method) is stock and processed[0] is layer.experts
     assert {name: (p.shape, p.dtype) for name, p in layer.experts.named_parameters()} == created
+
+
+@pytest.mark.parametrize(("kind", "capability", "reason"), ON_OTHER_CHIPS)
+def test_a_layer_that_we_might_slow_down_stays_unless_the_user_insists(
+    kind, capability, reason, no_stock_kernel, monkeypatch
+):
+    from vllm.platforms import current_platform
+    from vllm.platforms.interface import DeviceCapability
+
+    monkeypatch.setattr(current_platform, "get_device_capability", lambda *_: DeviceCapability(*capability))
+    monkeypatch.delenv("MOE_KERNELS_BACKEND", raising=False)
+    line = adapter.explain(Layer(Checkpoint(kind), load=False).moe)
+    assert (f"1 left to vLLM ({reason}" if reason else "serves 1 of 1") in line
+    for variable, value in {"MOE_KERNELS_BACKEND": "triton", "MOE_KERNELS_STRICT": "1"}.items():
+        with monkeypatch.context() as patch:
+            patch.setenv(variable, value)
+            assert "serves 1 of 1" in adapter.explain(Layer(Checkpoint(kind), load=False).moe)

@@ -142,11 +142,26 @@ BLOCKS = compressed({"type": "float", "strategy": "block", "block_structure": [1
         ("sglang", compressed(INT4 | {"symmetric": False}), 4, "zero points, which SGLang does not load"),
         ("vllm", compressed(INT4, {"type": "float"}), 4, "multiples of 256"),
         ("vllm --chip a100", None, 3, "dense on triton"),
+        ("sglang --chip l40s", GPTQ, 4, "int4 weights, which would run on triton"),
+        ("vllm --chip b200", FP8, 4, "sm_100, on which we are not known to be as fast"),
     ],
 )
 def test_a_server_splits_and_loads_in_its_own_way(check, arguments, declared, status, said):
     found, text = check("--framework", *arguments.split(), quantization_config=declared)
     assert found == status and re.search(said, text, re.DOTALL), text
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "status", "said"),
+    [
+        ("MOE_KERNELS_BACKEND", "triton", 3, "on triton"),
+        ("MOE_KERNELS_STRICT", "1", 4, "cutlass back end cannot"),
+    ],
+)
+def test_a_user_can_insist_on_a_back_end_in_a_server(check, variable, value, status, said, monkeypatch):
+    monkeypatch.setenv(variable, value)
+    found, text = check("--framework", "vllm", "--chip", "a100", quantization_config=GPTQ)
+    assert found == status and said in text
 
 
 @pytest.mark.parametrize(

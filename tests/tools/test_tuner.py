@@ -21,9 +21,10 @@ from moe_kernels.cutlass.sm90 import schedule as rules
 from moe_kernels.cutlass.sm90 import variants
 from moe_kernels.cutlass.sm90.kernels import Tiling, layer_kernels
 from moe_kernels.runtime import dispatch, runner, tuned
+from moe_kernels.runtime.seeded import seeded_weights
 from moe_kernels.runtime.tuned import Setting
 from moe_kernels.spec.weights import repack
-from moe_kernels.tuning import search, trial
+from moe_kernels.tuning import search
 
 HOPPER = [pytest.mark.gpu, pytest.mark.hopper]
 CUTLASS = Target("cutlass", "cuda")
@@ -212,7 +213,7 @@ def test_a_stale_or_damaged_file_is_ignored_with_a_warning(damage, warning, resu
 def test_seeded_weights_pose_the_same_problem(format):
     weights = oracle.random_weights(format, 2, 256, 384, bias=True, interleaved=True)
     for spec in {weights.spec(), (repack(weights)).spec()}:
-        seeded = trial.seeded_weights(spec, torch.device("cpu"))
+        seeded = seeded_weights(spec, torch.device("cpu"))
         assert seeded.spec() == spec and 0.5 < seeded.dequantize().std() * 384**0.5 < 2
 
 

@@ -18,6 +18,7 @@ from ...spec.weights import ExpertWeights
 from ...spec.workspace import workspace_bytes
 from .parameters import Parameters
 from .policy import Unserved, probing, strict
+from .speed import request
 
 # Static scales of the activations, where each token's own is at least as exact; and what the tensors repeat.
 _UNREAD = ("input_scale", "input_global_scale", "weight_shape")
@@ -62,7 +63,7 @@ class ServedExperts:
             return
         first = not self.backend
         w13, w2 = (projection.read(layer) for projection in self._projections)
-        wanted = self.backend or ("cutlass" if strict() else dispatch.resolve("auto"))
+        wanted = self.backend or request()
         settings: dict[str, Any] = dict(self._options, weight_input=self._weight_input, backend=wanted)
         options = Options(precision=settings.pop("activation_precision"), **settings)
         spec = routing.spec(logits) if routing else None

@@ -12,6 +12,7 @@ from ..deployment import Deployment
 from . import groups, schemes
 from .experts import check_limits
 from .policy import Unserved, check_obstacles
+from .speed import check_speed
 
 # Those whose own blocks are tested in both servers, by `model_type`.
 TESTED_FAMILIES = (
@@ -27,11 +28,8 @@ def round_up(size: int, step: int) -> int:
     return size + -size % step
 
 
-def scheme_of(kind: ModelDescription, w4a8_models: tuple[str, ...]) -> Scheme | None:
-    """Raises `Unserved` for all that neither server hands over.
-
-    Only in `w4a8_models` does the server declare fp8 activations for mxfp4 experts in an fp8 checkpoint.
-    """
+def scheme_of(kind: ModelDescription) -> Scheme | None:
+    """Raises `Unserved` for all that neither server hands over."""
     (scheme, down), routing = kind._stored()[0], kind.routing
     check_obstacles(
         {
@@ -45,8 +43,6 @@ def scheme_of(kind: ModelDescription, w4a8_models: tuple[str, ...]) -> Scheme | 
     check_limits(kind.dtype, kind.experts, routing.top_k)
     if scheme and is_interleaved(kind):
         schemes.Scheme(scheme.traits.name).check_interleaved()
-    if scheme and (scheme.format, kind._method) == ("mxfp4", "fp8") and kind.model_type not in w4a8_models:
-        return dataclasses.replace(scheme, precision=None)
     return scheme
 
 
@@ -79,8 +75,9 @@ def problem(rank: ModelDescription, activation: Activation, deployment: Deployme
     settings = rank.activation_precision, deployment.batch_invariant, "cutlass"
     options = Options(activation, routing.weight_input, *settings)
     w13 = dataclasses.replace(w13, interleaved=is_interleaved(rank))
+    check_speed(w2.format, deployment.capability, is_here=False)
     posed = layer_problem(rank.dtype, w13, w2, routing.top_k, None, options)
-    if rank._method is None and rank.format == "fp8-tensor":  # quantised while loading, gate and up as one
+    if rank._method is None and posed.w13.granularity == "halves":  # quantised while loading, and so as one
         return dataclasses.replace(posed, w13=posed.w13.replace(granularity="tensor"))
     return posed
 

@@ -12,13 +12,14 @@ import torch
 from sglang.srt.arg_groups.model_override_base import model_config_of
 from sglang.srt.arg_groups.overrides import declare_resolution, resolution_result
 from sglang.srt.environ import envs
-from sglang.srt.runtime_context import get_context, get_exec, get_server_args, get_spec
+from sglang.srt.runtime_context import get_context, get_exec, get_platform, get_server_args, get_spec
 
 from moe_kernels_plugins import SGLANG_BACKEND
 
 from ..serving.hooks import SGLANG
 from ..serving.options import optional
 from ..serving.policy import Unserved, check_obstacles, leave
+from ..serving.speed import Capability, slow_chip
 from .known import NAMING_A_RUNNER
 
 TARGET, DRAFT = "moe_runner_backend", "speculative_moe_runner_backend"
@@ -57,9 +58,15 @@ def own_choice(flag: str) -> str:
     return str((optional(get_server_args(), _OWN_CHOICES) or {}).get(flag, "auto"))
 
 
+def capability() -> Capability | None:
+    platform = get_platform()
+    return tuple(platform.device_capability) if platform.is_cuda else None
+
+
 def _server_obstacles(server_args: Any) -> dict[str, Any]:
-    value = functools.partial(resolution_result, server_args)
+    value, too_slow = functools.partial(resolution_result, server_args), slow_chip(capability())
     return {
+        str(too_slow): too_slow,
         f"the {value('device')} device": value("device") not in ("cuda", "cpu"),
         "ROCm": torch.version.hip is not None,
         "LoRA": value("enable_lora") or value("lora_paths"),

@@ -17,7 +17,7 @@ from ..serving.groups import FINEST
 from ..serving.policy import Unserved, check_obstacles
 from . import activations, known
 
-_W4A8_MODELS = ("deepseek_v4", "deepseek_v41")
+_W4A8_MODELS = ("deepseek_v4", "deepseek_v41")  # of those with mxfp4 experts in an fp8 checkpoint
 
 
 def _activation(given: Activation) -> Activation:
@@ -47,16 +47,23 @@ def _has_mxfp4_method(kind: ModelDescription) -> bool:
     return kind.format == "mxfp4" and kind._method != "fp8"
 
 
+def _declares_precision(kind: ModelDescription) -> bool:
+    """Of mxfp4 experts. Kimi K3 gives them a configuration without the checkpoint's declaration."""
+    return kind.model_type != "kimi_linear" if _has_mxfp4_method(kind) else kind.model_type in _W4A8_MODELS
+
+
 def _rank(kind: ModelDescription, stored: Scheme | None, tp: int) -> ModelDescription:
     width = common.even_width(kind, tp)
     if _has_mxfp4_method(kind):
         width = common.round_up(width, common.MXFP4_STEP)
     scheme = common.as_held(kind, stored, width)
-    if scheme and _has_mxfp4_method(kind) and kind.model_type == "kimi_linear":  # K3 drops its declaration
-        scheme = dataclasses.replace(scheme, precision=None)
-    if scheme and scheme.format == "fp8-block":
+    if scheme is None:
+        return common.held_by_rank(kind, width, None)
+    if scheme.format == "fp8-block":
         return _by_blocks(kind, scheme, width)
-    if scheme and scheme.storage and scheme.precision == "fp8":
+    if scheme.format == "mxfp4" and not _declares_precision(kind):
+        scheme = dataclasses.replace(scheme, precision=None)
+    if scheme.storage and scheme.precision == "fp8":
         scheme = dataclasses.replace(scheme, scale_dtype=torch.float32)
     return common.held_by_rank(kind, width, scheme)
 
@@ -77,7 +84,7 @@ def _problem(rank: ModelDescription, deployment: Deployment) -> LayerProblem:
 
 def forecast(kind: ModelDescription, deployment: Deployment) -> Forecast:
     kind = common.in_16_bits(kind, torch.bfloat16 if kind.model_type.startswith("gemma") else torch.float16)
-    scheme, ep = common.scheme_of(kind, _W4A8_MODELS), deployment.ep
+    scheme, ep = common.scheme_of(kind), deployment.ep
     is_compressed = kind._method == "compressed-tensors"
     check_obstacles(
         {

@@ -13,7 +13,9 @@ from ..serving.groups import repeats
 from ..serving.options import optional
 from ..serving.policy import Unserved
 from ..serving.schemes import Scheme
+from ..serving.speed import check_speed
 from . import activations, known
+from .arguments import capability
 from .parameters import Parameters
 
 _SCALING_OFF_CUDA = ("deepseek_v2", "glm4_moe", "glm4_moe_lite", "minicpm5")  # modules of sglang.srt.models
@@ -31,6 +33,7 @@ def check_layer(layer: FusedMoE) -> None:
 
 
 def check_scheme(scheme: Scheme, layer: FusedMoE) -> None:
+    check_speed(scheme.format, capability())
     if _is_interleaved(layer.moe_runner_config):
         scheme.check_interleaved()
 

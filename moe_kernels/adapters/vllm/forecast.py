@@ -18,7 +18,7 @@ from ..serving.policy import Unserved, check_obstacles
 from . import activations
 
 _LEAST_WIDTHS = {"kimi_linear": 256}  # to which a model pads a tensor-parallel rank's
-_W4A8_MODELS = ("deepseek_v4",)
+_W4A8_MODELS = ("deepseek_v4",)  # of those with mxfp4 experts in an fp8 checkpoint
 _W4A8_STEP = 256  # columns
 
 
@@ -38,10 +38,8 @@ def _by_blocks(kind: ModelDescription, scheme: Scheme, width: int) -> ModelDescr
     rows, columns = scheme.block
     if width % rows == 0 and (width == kind.intermediate or width % columns == 0):
         return common.held_by_rank(kind, width, scheme)
-    if (
-        kind._method in ("fp8", "modelopt")
-        and (side := math.gcd(rows, columns, width, kind.hidden)) >= FINEST
-    ):
+    side = math.gcd(rows, columns, width, kind.hidden)
+    if kind._method in ("fp8", "modelopt") and side >= FINEST:
         return common.held_by_rank(kind, width, dataclasses.replace(scheme, block=(side, side)))
     if rows != columns or kind.intermediate % rows or kind.hidden % rows:
         raise Unserved(f"blocks of {rows}x{columns} in shards of {width} columns")
@@ -61,17 +59,14 @@ def _widths(kind: ModelDescription, tp: int) -> list[int]:
 
 def _rank(kind: ModelDescription, stored: Scheme | None, width: int) -> ModelDescription:
     scheme = common.as_held(kind, stored, width)
-    if scheme and scheme.format == "fp8-block":
+    if scheme is None:
+        return common.held_by_rank(kind, width, None)
+    if scheme.format == "fp8-block":
         return _by_blocks(kind, scheme, width)
-    if (
-        scheme
-        and scheme.storage
-        and scheme.precision == "fp8"
-        and (width % _W4A8_STEP or kind.hidden % _W4A8_STEP)
-    ):
-        raise Unserved(
-            f"W4A8 weights of {kind.hidden}x{width}: vLLM's loader needs multiples of {_W4A8_STEP}"
-        )
+    if (scheme.format, kind._method) == ("mxfp4", "fp8") and kind.model_type not in _W4A8_MODELS:
+        scheme = dataclasses.replace(scheme, precision=None)
+    if scheme.storage and scheme.precision == "fp8" and math.gcd(width, kind.hidden) % _W4A8_STEP:
+        raise Unserved(f"W4A8 in {kind.hidden}x{width}, where vLLM's loader needs multiples of {_W4A8_STEP}")
     return common.held_by_rank(kind, width, scheme)
 
 
@@ -87,7 +82,7 @@ def _routings(kind: ModelDescription) -> list[RoutingSpec | None]:
 def forecast(kind: ModelDescription, deployment: Deployment) -> Forecast:
     kind, tp, ep = common.in_16_bits(kind, torch.bfloat16), deployment.tp, deployment.ep
     check_obstacles({"both --tp and --ep: vLLM splits either the width or the experts": min(tp, ep) > 1})
-    scheme, activation = common.scheme_of(kind, _W4A8_MODELS), _activation(kind)
+    scheme, activation = common.scheme_of(kind), _activation(kind)
     sizes = itertools.product(_widths(kind, tp), inventory.expert_counts(kind, ep))
     ranks = (dataclasses.replace(_rank(kind, scheme, width), experts=count) for width, count in sizes)
     posed = [common.problem(each, activation, deployment) for each in ranks]

@@ -17,6 +17,7 @@ from ..serving.groups import repeats
 from ..serving.options import attributes, optional
 from ..serving.policy import check_obstacles
 from ..serving.schemes import Scheme
+from ..serving.speed import check_speed
 from . import activations, known
 from .parameters import Parameters
 
@@ -66,6 +67,8 @@ def slots(layer: RoutedExperts) -> int:
 
 
 def check_scheme(scheme: Scheme, moe: FusedMoEConfig) -> None:
+    capability = current_platform.get_device_capability()
+    check_speed(scheme.format, capability and (capability.major, capability.minor))
     if _is_interleaved(moe):
         scheme.check_interleaved()
 

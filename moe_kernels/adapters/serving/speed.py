@@ -1,0 +1,47 @@
+"""Turning us on must not slow a server down. So it keeps the layers on which we are not known to keep up."""
+
+from ...common.errors import Declined
+from ...cutlass import sm90
+from ...formats import traits
+from ...jit import cache, prebuilt, toolchain
+from ...runtime import dispatch
+from .policy import Unserved, strict
+
+Capability = tuple[int, int]
+_OVERRULING = "; MOE_KERNELS_BACKEND overrules this"
+_DATACENTRE_BLACKWELL = (10, 11)  # major capabilities, whose tensor cores the servers' own kernels use better
+
+
+def request() -> str:
+    """The back end that the user insists on, or "auto"."""
+    return "cutlass" if strict() else dispatch.resolve("auto")
+
+
+def slow_chip(capability: Capability | None) -> str | None:
+    """Why no layer is worth taking over there. Only NVIDIA GPUs have a `capability`."""
+    if capability is None or request() != "auto":
+        return None
+    if capability < (8, 0) or capability[0] in _DATACENTRE_BLACKWELL:
+        return "sm_{}{}, on which we are not known to be as fast".format(*capability) + _OVERRULING
+    return None
+
+
+def missing_kernels() -> str | None:
+    """Why this machine can neither build nor load a `cutlass` library."""
+    if prebuilt.folders() or any(any(folder.glob("*.so")) for folder in cache.readable_folders()):
+        return None
+    try:
+        toolchain.find_nvcc(), toolchain.find_cutlass()
+    except Declined as reason:
+        return str(reason)
+    return None
+
+
+def check_speed(format: str, capability: Capability | None, *, is_here: bool = True) -> None:
+    """Triton is slower than Marlin with 4-bit weights. The GPU `is_here` unless this is a forecast."""
+    if reason := slow_chip(capability):
+        raise Unserved(reason)
+    if capability is None or request() != "auto" or traits(format).packing == 1:
+        return
+    if reason := sm90.FAMILY.wrong_capability(capability) or (missing_kernels() if is_here else None):
+        raise Unserved(f"{format} weights, which would run on triton (cutlass: {reason}){_OVERRULING}")

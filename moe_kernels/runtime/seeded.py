@@ -1,0 +1,106 @@
+"""A problem's weights and tokens made from random numbers, on which its kernels can be tried."""
+
+import dataclasses
+import math
+
+import torch
+
+from .. import reference
+from ..common.errors import Declined
+from ..formats.base import CHECKPOINT
+from ..formats.fragments import FP8_LAYOUT
+from ..formats.scales import Scaling
+from ..reference.routing import choices
+from ..spec.family import Kernel
+from ..spec.norm import ExpertNorm
+from ..spec.problems import LayerProblem
+from ..spec.projection import Projection
+from ..spec.tokens import Chosen, Scored
+from ..spec.weights import ExpertWeights, allocate, repack
+
+# The most relative error that a right layer shows, by what its activations are rounded to.
+ERROR_BOUNDS = {None: 0.01, "fp8": 0.06, "int8": 0.06, "fp4": 0.25}
+
+
+def _normal(*shape: int) -> torch.Tensor:
+    """Frameworks change the default dtype while they load."""
+    return torch.randn(shape, dtype=torch.float32)
+
+
+def seeded_weights(spec: Projection, device: torch.device, distinct: int | None = None) -> ExpertWeights:
+    """Weights of this `spec()` that keep the variance of their input. Experts repeat after `distinct`."""
+    format, std, distinct = spec.traits, spec.k**-0.5, min(distinct or spec.experts, spec.experts)
+    scaling = next(iter(format.variants.values()), Scaling())
+    if format.has_free_groups:
+        scaling = Scaling("block", (1, spec.group))
+    with device:
+        weights = allocate(spec)
+        for expert in range(distinct):
+            parts = {"data": std * _normal(spec.n, spec.k), "bias": 0.1 * _normal(spec.n)}
+            parts |= {"input_scale": torch.tensor(0.1), "zero_point": torch.tensor(format.zero_point)}
+            if format.encode is not None:
+                parts |= format.encode(parts["data"], scaling)
+            for name, stack in weights.tensors().items():
+                if name == format.float_scale:  # of any granularity
+                    parts[name] = parts[name].mean() * (0.5 + torch.rand(stack.shape[1:]))
+                stack[expert::distinct] = parts[name]
+    return weights if spec.layout == CHECKPOINT else repack(weights, spec.layout == FP8_LAYOUT)
+
+
+def _rounding(problem: LayerProblem) -> str | None:
+    if problem.precision == problem.w2.traits.low_precision == "fp4":
+        return "fp4"
+    return problem.input_precision(problem.w13) or problem.input_precision(problem.w2)
+
+
+class SeededLayer:
+    """It draws from PyTorch's generator for the problem's device."""
+
+    def __init__(self, problem: LayerProblem, distinct: int | None = None) -> None:
+        self.problem = problem
+        self.weights = [seeded_weights(spec, problem.device, distinct) for spec in (problem.w13, problem.w2)]
+        self._norm = None if problem.norm_eps is None else ExpertNorm(problem.norm_eps)
+
+    def tokens(self, count: int, popularity: torch.Tensor | float = 0.0) -> Scored | Chosen:
+        """`popularity` is added to the logits. A shard holds the first of the experts."""
+        problem, routing, local = self.problem, self.problem.routing, self.problem.w2.experts
+        with problem.device:
+            x = _normal(count, problem.w2.n).to(problem.dtype)
+            ids = torch.randint(local, (count, problem.top_k), dtype=torch.int32)
+            if routing is None:
+                return Chosen(x, None, _normal(*ids.shape).softmax(1), ids, norm=self._norm)
+            experts = routing.experts
+            tokens = Scored(x, None, _normal(count, experts) + popularity, norm=self._norm)
+            if experts != local:
+                tokens.expert_map = torch.arange(experts, dtype=torch.int32)
+            if routing.has_bias:
+                tokens.score_bias = 0.01 * _normal(experts)
+            if routing.has_expert_scale:
+                tokens.expert_scale = (0.1 * _normal(experts)).exp()
+            if routing.has_table:
+                tokens.table, tokens.token_ids = ids % experts, torch.randperm(count)
+            return tokens
+
+    def expected(self, tokens: Scored | Chosen) -> torch.Tensor:
+        out = torch.empty_like(tokens.x, dtype=torch.float32)
+        reference.FAMILY.kernels[LayerProblem](self.problem)(tokens, self.weights, out, None)
+        return out
+
+    def _is_decided(self, tokens: Scored | Chosen) -> torch.Tensor | bool:
+        """For each token, whether its experts are too far ahead for a rounding to choose others."""
+        if not isinstance(tokens, Scored):
+            return True
+        nudge = 1e-3 * torch.randn_like(tokens.logits)
+        nudged = (dataclasses.replace(tokens, logits=tokens.logits + step) for step in (nudge, -nudge))
+        first, second = (choices(self.problem, each)[1].view(len(nudge), -1).sort().values for each in nudged)
+        return (first == second).all(1)
+
+    def check(self, kernel: Kernel, tokens: Scored | Chosen, expected: torch.Tensor, slack: float) -> None:
+        """Row by row, so that one wrong row cannot hide among many. Single rows vary, hence the `slack`."""
+        out = torch.full_like(tokens.x, math.nan)
+        kernel(tokens, self.weights, out, None)
+        norms = expected.norm(dim=1)
+        errors = (out - expected).norm(dim=1) / norms.clamp(min=norms.mean()).clamp(min=1e-30)
+        error = (errors * self._is_decided(tokens)).max().item()
+        if not error <= slack * ERROR_BOUNDS[_rounding(self.problem)]:
+            raise Declined(f"it is wrong: a row is {error:.1%} from float32")
