@@ -38,7 +38,7 @@ def missing_kernels() -> str | None:
 
 
 def check_speed(format: str, capability: Capability | None, *, is_here: bool = True) -> None:
-    """Triton is slower than Marlin with 4-bit weights. The GPU `is_here` unless this is a forecast."""
+    """With 4-bit weights Triton loses to their kernels. The GPU `is_here` unless this is a forecast."""
     if reason := slow_chip(capability):
         raise Unserved(reason)
     if capability is None or request() != "auto" or traits(format).packing == 1:
