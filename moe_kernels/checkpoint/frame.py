@@ -73,6 +73,14 @@ class FramedShard(nn.Module):
         super().__init__()
         self.frame, self.routed = frame, routed
 
+    @property
+    def local(self) -> Any:
+        return self.routed.local
+
+    @property
+    def expert_map(self) -> Any:
+        return self.routed.expert_map
+
     def forward(
         self, x: torch.Tensor, router_logits: torch.Tensor | None = None, **call: Any
     ) -> torch.Tensor:

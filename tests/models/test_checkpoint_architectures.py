@@ -120,7 +120,8 @@ def test_a_layer_is_sharded_whole_or_not_at_all(architecture, tmp_path, one_rank
     layer, wanted = loaded(architecture, tmp_path)
     number, checkpoint = describe(tmp_path).layers[-1], Checkpoint(tmp_path)
     for tokens in ("replicated", "local"):
-        assert oracle.error(run(shard(layer, tokens=tokens)), wanted) < 1e-5
+        assert oracle.error(run(part := shard(layer, tokens=tokens)), wanted) < 1e-5
+        assert part.local.w2.shape == layer.w2.shape and hasattr(part, "expert_map")
     if isinstance(layer, FramedMoE):
         with pytest.raises(CheckpointError, match=r"has a frame .* use FusedMoE.from_pretrained"):
             ShardedMoE.from_pretrained(tmp_path, layer=number)

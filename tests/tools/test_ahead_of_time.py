@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import json
 import os
+import random
 import subprocess
 import sys
 from pathlib import Path
@@ -12,12 +13,16 @@ import oracle
 import pytest
 import torch
 
-from moe_kernels import ExpertWeights, Routing
+from moe_kernels import Activation, ExpertWeights, Routing, measure
+from moe_kernels.adapters import forecast
+from moe_kernels.adapters.deployment import Deployment
 from moe_kernels.checkpoint import describe, inventory
+from moe_kernels.checkpoint.families import FAMILIES
 from moe_kernels.cli import main, model_options
+from moe_kernels.common.checks import MAX_EXPERTS, MAX_TOP_K
 from moe_kernels.cutlass.sm90 import launch
 from moe_kernels.jit import build, export, stamp, toolchain
-from moe_kernels.spec.activation import IDENTITY
+from moe_kernels.spec.activation import IDENTITY, LAYER_ACTIVATIONS
 from moe_kernels.spec.partition import Part, cut_w2, cut_w13
 from moe_kernels.spec.problems import MatmulProblem, Options, layer_problem
 from moe_kernels.spec.weights import repack
@@ -300,3 +305,27 @@ def test_the_command_builds_what_it_can_and_reports_the_rest(tmp_path, monkeypat
     first = library.stat().st_mtime_ns
     units.pop()
     assert main(["build", "--out", str(tmp_path)]) == 0 and library.stat().st_mtime_ns == first
+
+
+def test_no_server_keeps_a_model_from_being_built():
+    """Whatever the package itself can shard, a server's forecast serves or refuses, and does not raise."""
+    draw, built = random.Random(0).choice, 0
+    for _ in range(150):
+        experts, top_k = draw([(8, 2), (6, 1), (64, MAX_TOP_K), (MAX_EXPERTS, 8)])
+        width, activation = draw([96, 160, 256, 1408]), Activation(draw(LAYER_ACTIVATIONS))
+        model = inventory.plain_model(experts, draw([128, 160, 384]), width, Routing(top_k), activation)
+        model = dataclasses.replace(
+            model, model_type=draw(sorted(FAMILIES)), shared_intermediate=draw([0, width])
+        )
+        model = inventory.in_format(model, draw(measure.FORMATS))
+        model = dataclasses.replace(model, _method=draw([None, "fp8", "compressed-tensors"]))
+        sizes = {"tp": draw([1, 2, 3, 8]), "ep": draw([1, 1, 4])}
+        try:
+            inventory.layer_problems(model, **sizes)
+        except ValueError:
+            continue
+        for server in forecast.SERVERS:
+            (foreseen,) = forecast.of_description(model, server, Deployment(**sizes))
+            assert bool(foreseen.problems) != bool(foreseen.refusal)
+            built += bool(foreseen.problems)
+    assert built > 40

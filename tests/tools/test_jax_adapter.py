@@ -118,7 +118,7 @@ def test_hopper_calls_are_custom_calls_that_reuse_donated_buffers():
         (TOP_2, Activation("swiglu_step", limit=0.7), {}),
         (TOP_2, oracle.activation("situ"), {}),
     ],
-    ids=["deepseek", "groups", "llama4", "gpt-oss"],
+    ids=["deepseek", "groups", "llama4", "gpt-oss", "step", "situ"],
 )
 def test_plain_jax_follows_every_option(routing, activation, options):
     w13, w2 = oracle.random_experts("dense", gated=activation.gated, **options)

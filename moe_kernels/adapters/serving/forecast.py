@@ -77,7 +77,8 @@ def problem(rank: ModelDescription, activation: Activation, deployment: Deployme
     w13 = dataclasses.replace(w13, interleaved=is_interleaved(rank))
     check_speed(w2.format, deployment.capability, is_here=False)
     posed = layer_problem(rank.dtype, w13, w2, routing.top_k, None, options)
-    if rank._method is None and posed.w13.granularity == "halves":  # quantised while loading, and so as one
+    is_online = rank._method is None and posed.w13.traits.group_scale is None
+    if is_online and posed.w13.granularity == "halves":  # we then quantise gate and up as one
         return dataclasses.replace(posed, w13=posed.w13.replace(granularity="tensor"))
     return posed
 

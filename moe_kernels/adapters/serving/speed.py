@@ -19,9 +19,7 @@ def request() -> str:
 
 def slow_chip(capability: Capability | None) -> str | None:
     """Why no layer is worth taking over there. Only NVIDIA GPUs have a `capability`."""
-    if capability is None or request() != "auto":
-        return None
-    if capability < (8, 0) or capability[0] in _DATACENTRE_BLACKWELL:
+    if capability and (capability < (8, 0) or capability[0] in _DATACENTRE_BLACKWELL) and request() == "auto":
         return "sm_{}{}, on which we are not known to be as fast".format(*capability) + _OVERRULING
     return None
 
@@ -41,7 +39,8 @@ def check_speed(format: str, capability: Capability | None, *, is_here: bool = T
     """With 4-bit weights Triton loses to their kernels. The GPU `is_here` unless this is a forecast."""
     if reason := slow_chip(capability):
         raise Unserved(reason)
-    if capability is None or request() != "auto" or traits(format).packing == 1:
+    if capability is None or traits(format).packing == 1:
         return
-    if reason := sm90.FAMILY.wrong_capability(capability) or (missing_kernels() if is_here else None):
+    reason = sm90.FAMILY.wrong_capability(capability) or (missing_kernels() if is_here else None)
+    if reason and request() == "auto":
         raise Unserved(f"{format} weights, which would run on triton (cutlass: {reason}){_OVERRULING}")

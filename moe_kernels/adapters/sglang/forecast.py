@@ -13,6 +13,7 @@ from ...spec.routing import Routing
 from ..deployment import Deployment, Forecast
 from ..serving import forecast as common
 from ..serving import schemes
+from ..serving.experts import check_limits
 from ..serving.groups import FINEST
 from ..serving.policy import Unserved, check_obstacles
 from . import activations, known
@@ -70,6 +71,7 @@ def _rank(kind: ModelDescription, stored: Scheme | None, tp: int) -> ModelDescri
 
 def _with_shared_expert(rank: ModelDescription) -> ModelDescription:
     """As one more expert, which every token chooses."""
+    check_limits(rank.dtype, rank.experts + 1, rank.routing.top_k + 1)
     routing = Routing(rank.routing.top_k + 1, weight_input=rank.routing.weight_input)
     return dataclasses.replace(rank, experts=rank.experts + 1, routing=routing)
 
