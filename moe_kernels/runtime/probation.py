@@ -8,7 +8,7 @@ from ..common.errors import Declined
 from ..spec.family import Kernel
 from ..spec.problems import LayerProblem
 from ..spec.tokens import Chosen, Scored
-from .seeded import SeededLayer
+from .seeded import ERROR_BOUNDS, SeededLayer, error_bound
 
 _TESTED = ((9, 0),)  # compute capabilities
 _TOKENS = (3, 40)  # few and many take different kernels
@@ -40,8 +40,9 @@ def check(problem: LayerProblem, kernel: Kernel) -> None:
 
 def _try(layer: SeededLayer, kernel: Kernel, tokens: Scored | Chosen) -> None:
     expected = layer.expected(tokens)
+    bound = ERROR_BOUNDS["fp4"] if getattr(kernel, "rounds_to_fp4", False) else error_bound(layer.problem)
     try:
-        layer.check(kernel, tokens, expected, _SLACK)
+        layer.check(kernel, tokens, expected, _SLACK * bound)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # Triton's compiler has several kinds

@@ -47,10 +47,9 @@ def seeded_weights(spec: Projection, device: torch.device, distinct: int | None 
     return weights if spec.layout == CHECKPOINT else repack(weights, spec.layout == FP8_LAYOUT)
 
 
-def _rounding(problem: LayerProblem) -> str | None:
-    if problem.precision == problem.w2.traits.low_precision == "fp4":
-        return "fp4"
-    return problem.input_precision(problem.w13) or problem.input_precision(problem.w2)
+def error_bound(problem: LayerProblem) -> float:
+    """Of a kernel that rounds activations to 8 bits at most."""
+    return ERROR_BOUNDS[problem.input_precision(problem.w13) or problem.input_precision(problem.w2)]
 
 
 class SeededLayer:
@@ -95,12 +94,12 @@ class SeededLayer:
         first, second = (choices(self.problem, each)[1].view(len(nudge), -1).sort().values for each in nudged)
         return (first == second).all(1)
 
-    def check(self, kernel: Kernel, tokens: Scored | Chosen, expected: torch.Tensor, slack: float) -> None:
-        """Row by row, so that one wrong row cannot hide among many. Single rows vary, hence the `slack`."""
+    def check(self, kernel: Kernel, tokens: Scored | Chosen, expected: torch.Tensor, bound: float) -> None:
+        """Row by row, so that one wrong row cannot hide among many."""
         out = torch.full_like(tokens.x, math.nan)
         kernel(tokens, self.weights, out, None)
         norms = expected.norm(dim=1)
         errors = (out - expected).norm(dim=1) / norms.clamp(min=norms.mean()).clamp(min=1e-30)
         error = (errors * self._is_decided(tokens)).max().item()
-        if not error <= slack * ERROR_BOUNDS[_rounding(self.problem)]:
+        if not error <= bound:
             raise Declined(f"it is wrong: a row is {error:.1%} from float32")

@@ -16,7 +16,7 @@ from .. import measure
 from ..common.errors import Declined
 from ..common.memory import made_current
 from ..runtime import dispatch
-from ..runtime.seeded import SeededLayer
+from ..runtime.seeded import SeededLayer, error_bound
 from ..runtime.tuned import Setting
 from ..spec.problems import LayerProblem
 from ..spec.tokens import Chosen, Scored
@@ -43,7 +43,7 @@ class Bench:
     def _checked_timer(self, setting: Setting, count: int) -> Callable[[], float]:
         layer, (inputs, expected) = self._layer, self._inputs(count)
         kernel = setting.kernel(layer.problem, count, dispatch.untuned_kernel)
-        layer.check(kernel, inputs[0], expected, _SLACK)
+        layer.check(kernel, inputs[0], expected, _SLACK * error_bound(layer.problem))
         is_loop = setting.backend == "torch"  # which is slow, and reads its ids on the host
         calls = [(torch.empty_like(tokens.x), tokens) for tokens in (inputs[:1] if is_loop else inputs)]
         return measure.timer(

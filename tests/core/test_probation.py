@@ -74,6 +74,11 @@ def test_a_wrong_kernel_leaves_the_layer_to_the_next_back_end(fault, cause, as_t
     assert len(checked) == 1
 
 
+def test_only_a_kernel_that_rounds_to_fp4_gets_that_bound(as_triton):
+    as_triton(lambda out: out.mul_(1.2))
+    assert TORCH.case("nvfp4", backend="auto", activation_precision="fp4").layer.backend == "torch"
+
+
 def test_a_right_kernel_is_checked_once_and_the_random_state_is_kept(as_triton, checked):
     as_triton(lambda out: None)
     state = torch.get_rng_state()

@@ -24,7 +24,7 @@ from moe_kernels.runtime import dispatch, runner, tuned
 from moe_kernels.runtime.seeded import seeded_weights
 from moe_kernels.runtime.tuned import Setting
 from moe_kernels.spec.weights import repack
-from moe_kernels.tuning import search
+from moe_kernels.tuning import search, trial
 
 HOPPER = [pytest.mark.gpu, pytest.mark.hopper]
 CUTLASS = Target("cutlass", "cuda")
@@ -223,3 +223,12 @@ def test_bad_input_is_named(capsys):
         with pytest.raises(ValueError, match=next(iter(options))):
             moe_kernels.tune(layer, **options)
     assert main(["tune"]) == 1 and "give a MODEL or --shape" in capsys.readouterr().err
+
+
+def test_allowing_fp4_activations_does_not_excuse_a_wrong_candidate():
+    """Its last row is 50% too large."""
+    problem = dataclasses.replace(planned("nvfp4"), device=torch.device("cpu"), precision="fp4")
+    small = [weights.spec() for weights in oracle.random_experts("nvfp4", 128, 32, 32)]
+    bench = trial.Bench(dataclasses.replace(problem, w13=small[0], w2=small[1]))
+    with pytest.raises(Declined, match="it is wrong"):
+        bench.seconds([Faulty("torch", fault="wrong")], 100, 1)
