@@ -4,6 +4,7 @@ import itertools
 import pytest
 import torch
 from targets import EVERY_TARGET, GPU_TARGETS, TORCH, repack_on_the_cpu
+from torch import distributed
 
 
 def pytest_addoption(parser):
@@ -57,3 +58,12 @@ def gpu_target(request):
 @pytest.fixture
 def repacking_on_the_cpu(monkeypatch):
     repack_on_the_cpu(monkeypatch)
+
+
+@pytest.fixture
+def one_rank():
+    if not (distributed.is_available() and distributed.is_gloo_available()):
+        pytest.skip("needs torch.distributed with gloo")
+    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    yield
+    distributed.destroy_process_group()

@@ -11,6 +11,7 @@ from ..adapters import nvfuser
 from ..gemm import grouped_gemm, grouped_mm
 from ..layer import FusedMoE
 from ..reference.plan import expert_plan
+from ..runtime.seeded import ERROR_BOUNDS
 from ..spec.routing import Routing
 
 NAME = "blackwell"  # stands for the back end in the doctor's report
@@ -76,7 +77,7 @@ def _layer(device: torch.device, backend: str) -> Pair:
 # Each trial and the error that it may have. Two roundings of activations to FP4 cost the layer about 16%.
 TRIALS: dict[str, tuple[Callable[[torch.device, str], Pair], float]] = {
     "groups-nvfp4": (_nvfp4_groups, 0.004),
-    "layer-nvfp4": (_layer, 0.25),
+    "layer-nvfp4": (_layer, ERROR_BOUNDS["fp4"]),
     "groups-mxfp8": (_mxfp8, 0.004),
     "groups-bf16": (_dense_groups, 0.004),
     "list-bf16": (partial(_list, torch.bfloat16), 0.004),

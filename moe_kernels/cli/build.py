@@ -8,7 +8,7 @@ import argparse
 import dataclasses
 import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ import torch
 from tqdm import tqdm
 
 from ..adapters import forecast
-from ..adapters.deployment import Deployment
+from ..adapters.deployment import Deployment, Forecast
 from ..checkpoint import ModelDescription, inventory
 from ..common.errors import Declined
 from ..cutlass import sm90, specs
@@ -48,11 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--jobs", type=arguments.positive, help="compilers at once (default: one for each core, up to 16)")
 
 
-def _for_server(model: ModelDescription, server: str, deployment: Deployment) -> list[LayerProblem]:
-    forecasts = forecast.of_description(model, server, deployment)
-    for each in forecasts:
-        if each.refusal is not None:
-            print(f"Left to {server}: layers {list(each.layers)}: {each.refusal}", file=sys.stderr)
+def _posed(forecasts: Iterable[Forecast]) -> list[LayerProblem]:
     return [problem for each in forecasts for problem in each.problems]
 
 
@@ -62,19 +58,17 @@ def _problems(
     """All that loading may ask for, and those among them without which the folder would be useless."""
     usual = inventory.stored_as(model, model._stored()[0])
     if server is not None:
-        if not (problems := _for_server(model, server, deployment)):
+        forecasts = forecast.of_description(model, server, deployment)
+        for each in forecasts:
+            if each.refusal is not None:
+                print(f"Left to {server}: layers {list(each.layers)}: {each.refusal}", file=sys.stderr)
+        if not (problems := _posed(forecasts)):
             raise Declined(f"{server} would give us none of this model's layers")
-        return problems, [
-            p for each in forecast.of_description(usual, server, deployment) for p in each.problems
-        ]
-    options: dict[str, Any] = {
-        "tp": deployment.tp,
-        "ep": deployment.ep,
-        "batch_invariant": deployment.batch_invariant,
-    }
+        return problems, _posed(forecast.of_description(usual, server, deployment))
+    options: dict[str, Any] = {name: getattr(deployment, name) for name in ("tp", "ep", "batch_invariant")}
     problems = inventory.layer_problems(model, **options)
     for name in forecast.SERVERS:
-        problems += [p for each in forecast.of_description(model, name, deployment) for p in each.problems]
+        problems += _posed(forecast.of_description(model, name, deployment))
     return problems, inventory.routed_problems(usual, **options)
 
 

@@ -102,9 +102,9 @@ def _print_header(setting: dict[str, Any], explanation: str) -> None:
 
 def _print_row(row: dict[str, Any]) -> None:
     times = " ".join(f"{1e6 * row[key]:9.1f} us" for key in ("seconds", "pytorch_seconds", "floor_seconds"))
-    error = math.inf if row["error"] is None else row["error"]
     print(
-        f"{row['tokens']:6} {error:8.2%} {times} {row['pytorch_seconds'] / row['seconds']:8.2f}x", flush=True
+        f"{row['tokens']:6} {row['error']:8.2%} {times} {row['pytorch_seconds'] / row['seconds']:8.2f}x",
+        flush=True,
     )
 
 
@@ -134,7 +134,7 @@ def _row(layer: FusedMoE, pytorch: Callable[..., torch.Tensor], tokens: int) -> 
     ours, theirs = _by_turns(timers, on_gpu)
     return {
         "tokens": tokens,
-        "error": error if math.isfinite(error) else None,  # JSON has no infinity
+        "error": error,
         "seconds": ours,
         "pytorch_seconds": theirs,
         "floor_seconds": measure.floor_seconds(layer, inputs),
@@ -154,9 +154,12 @@ def run(args: argparse.Namespace) -> int:
         rows.append(_row(layer, pytorch, tokens))
         if not args.json:
             _print_row(rows[-1])
-    worst = max(math.inf if row["error"] is None else row["error"] for row in rows)
+    worst = max(row["error"] for row in rows)
     bound = measure.error_bound(fp8=rounds_to_8_bits(layer))
     if args.json:
+        rows = [
+            row if math.isfinite(row["error"]) else row | {"error": None} for row in rows
+        ]  # JSON has no inf
         results = {"backend": layer.backend, "error_bound": bound, "results": rows, "ok": worst <= bound}
         print(json.dumps({"version": JSON_VERSION, **machine.facts(), **setting, **results}, indent=2))
     else:

@@ -12,7 +12,6 @@ import torch
 import transformers
 from architectures import EXPERTS, HIDDEN, VOCABULARY, architectures, model_types, tiny
 from huggingface_hub.errors import StrictDataclassClassValidationError
-from torch import distributed
 
 from moe_kernels import FusedMoE
 from moe_kernels.adapters import forecast
@@ -104,15 +103,6 @@ def test_a_layer_is_saved_whole_or_not_at_all(architecture, tmp_path):
     else:
         layer.save(path)
         assert torch.equal(run(FusedMoE.load(path)), run(layer))
-
-
-@pytest.fixture
-def one_rank():
-    if not (distributed.is_available() and distributed.is_gloo_available()):
-        pytest.skip("needs torch.distributed with gloo")
-    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
-    yield
-    distributed.destroy_process_group()
 
 
 @pytest.mark.parametrize("architecture", SERVED)

@@ -9,7 +9,6 @@ import pytest
 import torch
 from public_surface import plain
 from releases import RecordedLayer, assert_kept, every, every_release, under
-from torch import distributed
 
 from moe_kernels import Activation, ExpertWeights, FusedMoE, expert_plan, grouped_mm
 from moe_kernels.cutlass.stock import TileConfig
@@ -44,15 +43,6 @@ def test_an_unpickled_layer_is_whole(release, name, tmp_path):
 @every_release
 def test_layer_from_torch_save(release):
     release.layer("nvfp4").check(torch.load(release.folder / "nvfp4.pt", weights_only=False))
-
-
-@pytest.fixture
-def one_rank():
-    if not (distributed.is_available() and distributed.is_gloo_available()):
-        pytest.skip("needs torch.distributed with gloo")
-    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
-    yield
-    distributed.destroy_process_group()
 
 
 @every_release

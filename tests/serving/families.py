@@ -13,6 +13,7 @@ import foresight
 import oracle
 import torch
 from expert_checkpoints import DEVICE, EXPERTS, HIDDEN, INTERMEDIATE, TOP_K, Checkpoint
+from quantizer_kinds import FP8_BLOCKS
 
 from moe_kernels import Activation, Routing
 
@@ -75,7 +76,6 @@ class Family:
         return foresight.described(config | {"model_type": model_type, "quantization_config": declared})
 
 
-_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 _MXFP8 = {"quant_method": "mxfp8", "activation_scheme": "dynamic", "weight_block_size": [1, 32]}
 _M31 = {"moe_quant_algo": "NVFP4", "moe_quant_format": "nvfp4-pack-quantized", "group_size": 16}
 BF16, FP8, NVFP4 = Format("bf16", "bf16"), Format("fp8", "fp8-block"), Format("nvfp4", "modelopt-nvfp4")
@@ -85,8 +85,8 @@ _FP8_BY_CHANNEL, _GPTQ, _AWQ = (
     Format("AWQ", "awq"),
 )
 _V4_FORMATS = (
-    Format("mxfp4", "deepseek-v4", _FP8),
-    Format("nvfp4", "modelopt-nvfp4", _FP8 | {"moe_quant_algo": "NVFP4"}),
+    Format("mxfp4", "deepseek-v4", FP8_BLOCKS),
+    Format("nvfp4", "modelopt-nvfp4", FP8_BLOCKS | {"moe_quant_algo": "NVFP4"}),
 )
 
 _SOFTMAX, _SIGMOID = Routing(TOP_K), Routing(TOP_K, scoring="sigmoid")
@@ -201,7 +201,7 @@ FAMILIES = [
     Family(
         "MiMo V2",
         "mimo_v2",
-        (FP8, Format("mxfp4", "mxfp4", _FP8 | {"store_dtype": "mxfp4"})),
+        (FP8, Format("mxfp4", "mxfp4", FP8_BLOCKS | {"store_dtype": "mxfp4"})),
         "model_executor.models.mimo_v2.MiMoV2MoE",
         "mimo_v2.MiMoV2MoE",
         _SIGMOID,

@@ -20,15 +20,14 @@ from moe_kernels.cutlass.sm90 import launch
 from moe_kernels.formats.base import CHECKPOINT
 from moe_kernels.runtime import dispatch
 
-_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 _DECLARED = {
     "fp8-tensor": {"quant_method": "fp8", "activation_scheme": "static"},
-    "fp8-block": _FP8,
+    "fp8-block": quantizer_kinds.FP8_BLOCKS,
     "modelopt-fp8": {"quant_method": "modelopt", "quant_algo": "FP8"},
     "modelopt-nvfp4": {"quant_method": "modelopt", "quant_algo": "NVFP4"},
     "mxfp4": {"quant_method": "mxfp4"},
     "gpt-oss": {"quant_method": "mxfp4"},
-    "deepseek-v4": _FP8 | {"expert_dtype": "fp4"},
+    "deepseek-v4": quantizer_kinds.FP8_BLOCKS | {"expert_dtype": "fp4"},
 }
 
 

@@ -143,7 +143,7 @@ AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True, 
 _MX = {bits: _arguments("float", bits, 32, scale_dtype="torch.uint8") for bits in (4, 8)}
 _MX_INPUTS = _MX[8] | {"dynamic": True}
 _MODELOPT_MXFP8 = {"quant_method": "modelopt_mxfp8", "quant_algo": "MXFP8", "ignore": []}
-_FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+FP8_BLOCKS = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 _GPTQ_V2 = gptq(sym=False, checkpoint_format="gptq_v2")
 
 IN_BOTH = {
@@ -168,7 +168,7 @@ IN_BOTH = {
         _as_we_hold_them("weight_packed"),
         "fp8",
     ),
-    "deepseek-v4": Kind("mxfp4", _FP8, _deepseek_v4, "fp8"),
+    "deepseek-v4": Kind("mxfp4", FP8_BLOCKS, _deepseek_v4, "fp8"),
     "online-fp8": Kind("fp8-tensor", _online("fp8_per_tensor"), _unquantized, "fp8"),
     "online-mxfp8": Kind("mxfp8", _online("mxfp8"), _unquantized, "fp8"),
 }

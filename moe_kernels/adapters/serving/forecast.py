@@ -57,6 +57,13 @@ def even_width(kind: ModelDescription, ranks: int) -> int:
     return kind.intermediate // ranks
 
 
+def cuts_blocks(kind: ModelDescription, scheme: Scheme, width: int) -> bool:
+    """Whether a rank with `width` channels would hold part of a block of fp8 scales."""
+    assert scheme.block is not None
+    rows, columns = scheme.block
+    return bool(width % rows or (width != kind.intermediate and width % columns))
+
+
 def as_held(kind: ModelDescription, scheme: Scheme | None, width: int) -> Scheme | None:
     """By a rank with `width` channels: finer groups, scales in the tokens' dtype, and no static scale."""
     if scheme is None:

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 import torch
 
-from ...common.checks import FLOATS
-from ...formats import nvfp4
+from ...common.checks import FLOATS, dtype_name
+from ...formats import microscaling, nvfp4
 from .policy import Unserved
 
 # For each field of `ExpertWeights`, what follows `w13_` or `w2_` in the name of its parameter.
@@ -25,7 +25,6 @@ WORDS, TRANSPOSED_WORDS, BYTES, SIGNED_BYTES = (
 )
 
 _E8M0 = (torch.uint8, torch.float8_e8m0fnu)
-_MX_GROUP = 32
 
 
 def recognise(parameters: Mapping[str, torch.Tensor]) -> str:
@@ -41,7 +40,7 @@ def recognise(parameters: Mapping[str, torch.Tensor]) -> str:
         if found := _classify(data, scale, global_scale is not None, hidden=down.shape[1]):
             return found
     held = (
-        f"{name} {str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}"
+        f"{name} {dtype_name(tensor.dtype)} {list(tensor.shape)}"
         for name, tensor in parameters.items()
         if name.startswith("w13")
     )
@@ -58,7 +57,7 @@ def _classify(data: torch.Tensor, scale: torch.Tensor | None, has_global: bool, 
         return TRANSPOSED_WORDS if getattr(data, "is_transposed", False) else WORDS
     per_byte = hidden / data.shape[2]
     group = hidden / scale.shape[2] if scale.dim() == 3 and scale.shape[1] == data.shape[1] else None
-    is_mx, is_float = scale.dtype in _E8M0 and group == _MX_GROUP, scale.dtype in FLOATS
+    is_mx, is_float = scale.dtype in _E8M0 and group == microscaling.GROUP, scale.dtype in FLOATS
     if has_global:
         is_nvfp4 = (data.dtype, per_byte, scale.dtype, group) == (
             torch.uint8,

@@ -34,8 +34,6 @@ def _by_blocks(kind: ModelDescription, scheme: Scheme, width: int) -> ModelDescr
     """Where a shard cuts fp8 blocks, SGLang's own method refines each grid along the cut."""
     assert scheme.block is not None
     rows, columns = scheme.block
-    if width % rows == 0 and (width == kind.intermediate or width % columns == 0):
-        return common.held_by_rank(kind, width, scheme)
     up, down = (math.gcd(rows, width), columns), (rows, math.gcd(columns, width))
     is_ragged = any(size % side for size in (kind.intermediate, kind.hidden) for side in scheme.block)
     if kind._method == "compressed-tensors" or is_ragged or down[1] < FINEST:
@@ -60,7 +58,7 @@ def _rank(kind: ModelDescription, stored: Scheme | None, tp: int) -> ModelDescri
     scheme = common.as_held(kind, stored, width)
     if scheme is None:
         return common.held_by_rank(kind, width, None)
-    if scheme.format == "fp8-block":
+    if scheme.format == "fp8-block" and common.cuts_blocks(kind, scheme, width):
         return _by_blocks(kind, scheme, width)
     if scheme.format == "mxfp4" and not _declares_precision(kind):
         scheme = dataclasses.replace(scheme, precision=None)

@@ -36,8 +36,6 @@ def _by_blocks(kind: ModelDescription, scheme: Scheme, width: int) -> ModelDescr
     """Where a shard cuts fp8 blocks, vLLM's own method refines their grid. Otherwise we have it padded."""
     assert scheme.block is not None
     rows, columns = scheme.block
-    if width % rows == 0 and (width == kind.intermediate or width % columns == 0):
-        return common.held_by_rank(kind, width, scheme)
     side = math.gcd(rows, columns, width, kind.hidden)
     if kind._method in ("fp8", "modelopt") and side >= FINEST:
         return common.held_by_rank(kind, width, dataclasses.replace(scheme, block=(side, side)))
@@ -61,7 +59,7 @@ def _rank(kind: ModelDescription, stored: Scheme | None, width: int) -> ModelDes
     scheme = common.as_held(kind, stored, width)
     if scheme is None:
         return common.held_by_rank(kind, width, None)
-    if scheme.format == "fp8-block":
+    if scheme.format == "fp8-block" and common.cuts_blocks(kind, scheme, width):
         return _by_blocks(kind, scheme, width)
     if (scheme.format, kind._method) == ("mxfp4", "fp8") and kind.model_type not in _W4A8_MODELS:
         scheme = dataclasses.replace(scheme, precision=None)

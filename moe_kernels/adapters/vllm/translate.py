@@ -10,6 +10,7 @@ from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.fused_moe.router.fused_moe_router import FusedMoERouter
 from vllm.platforms import current_platform
 
+from ...formats import microscaling
 from ...spec.activation import Activation
 from ...spec.routing import Routing
 from ..serving.experts import check_limits
@@ -25,7 +26,7 @@ from .parameters import Parameters
 _LAYERS = ("RoutedExperts", "GptOssRoutedExperts")
 _ROUTERS = ("FusedTopKRouter", "FusedTopKBiasRouter", "GroupedTopKRouter", "CPURouter")
 _SCORINGS = ("softmax", "sigmoid", "sqrtsoftplus")
-_MX_BLOCK = [1, 32]
+_MX_BLOCK = [1, microscaling.GROUP]
 
 
 def check_layer(layer: RoutedExperts, config: VllmConfig) -> None:
