@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from . import compat
 from .common.errors import Declined, FallbackWarning
-from .functional import fused_experts, fused_moe
+from .functional import batched_experts, fused_experts, fused_moe
 from .gemm import grouped_gemm, grouped_mm
 from .layer import FusedMoE
 from .reference.plan import expert_plan
@@ -24,6 +24,7 @@ __all__ = [
     "FusedMoE",
     "Routing",
     "__version__",
+    "batched_experts",
     "expert_plan",
     "fused_experts",
     "fused_moe",

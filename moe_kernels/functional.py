@@ -11,9 +11,9 @@ from .runtime.dispatch import resolve
 from .runtime.runner import layer_runner
 from .spec.activation import SILU, Activation
 from .spec.norm import ExpertNorm, eps_of
-from .spec.problems import Options
+from .spec.problems import Arrival, Options
 from .spec.routing import Routing
-from .spec.tokens import Chosen, Scored, check_token_ids
+from .spec.tokens import FP8, Batched, Chosen, Scored, arrival_of, check_token_ids
 from .spec.weights import ExpertWeights
 
 
@@ -35,7 +35,18 @@ def _tokens(x: torch.Tensor, w13: ExpertWeights, w2: ExpertWeights) -> torch.Ten
         check_type("x", x, torch.Tensor)
         check_type("w13", w13, ExpertWeights)
         check_type("w2", w2, ExpertWeights)
-    return autocast(x, w13) if is_autocasting() else x
+    return autocast(x, w13) if is_autocasting() and x.dtype != FP8 else x
+
+
+def _result_dtype(
+    x: torch.Tensor, w13: ExpertWeights, out: torch.Tensor | None, arrival: Arrival
+) -> torch.dtype:
+    if not arrival.fp8_group:
+        return x.dtype
+    if out is None:
+        return w13._token_dtype or torch.bfloat16
+    check_tensor("out", out, FLOATS)
+    return out.dtype
 
 
 def fused_moe(
@@ -75,6 +86,7 @@ def fused_experts(
     weights: torch.Tensor,
     ids: torch.Tensor,
     *,
+    x_scale: torch.Tensor | None = None,
     weight_input: bool = False,
     activation: Activation = SILU,
     expert_norm: ExpertNorm | None = None,
@@ -85,11 +97,48 @@ def fused_experts(
     out: torch.Tensor | None = None,
     workspace: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """Sums the experts `ids [..., k]` under `weights`. An id that names no local expert adds nothing."""
+    """Sums the experts `ids [..., k]` under `weights`. An id that names no local expert adds nothing.
+
+    With a float32 `x_scale`, `[..., H/128]` or `[..., 1]` in any order of strides, `x` is e4m3. The result is
+    then bfloat16, or like `out` or unquantised weights.
+    """
     x, top_k = _tokens(x, w13, w2), check_width("ids", ids)
+    dtype = _result_dtype(x, w13, out, arrival := arrival_of(x, x_scale))
     request, eps = resolve(backend), eps_of(expert_norm)
     options = Options(activation, weight_input, activation_precision, batch_invariant, request, eps)
-    tokens = Chosen(x, expert_map, weights, ids, norm=expert_norm)
-    if ops.is_observed(x, weights, out):
-        return ops.call_layer(tokens, w13, w2, None, options, out)
-    return layer_runner(x.dtype, w13, w2, top_k, None, 0, options).run(tokens, (w13, w2), out, workspace)
+    tokens = Chosen(x, expert_map, weights, ids, norm=expert_norm, x_scale=x_scale)
+    if ops.is_observed(x, weights, x_scale, out):
+        return ops.call_layer(tokens, w13, w2, None, options, out, dtype)
+    runner = layer_runner(dtype, w13, w2, top_k, None, 0, options, arrival)
+    return runner.run(tokens, (w13, w2), out, workspace)
+
+
+def batched_experts(
+    x: torch.Tensor,
+    w13: ExpertWeights,
+    w2: ExpertWeights,
+    counts: torch.Tensor,
+    *,
+    x_scale: torch.Tensor | None = None,
+    expected_rows: int | None = None,
+    activation: Activation = SILU,
+    expert_norm: ExpertNorm | None = None,
+    backend: str = "auto",
+    activation_precision: str | None = None,
+    batch_invariant: bool = False,
+    out: torch.Tensor | None = None,
+    workspace: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """Applies expert e to the first `counts[e]` rows of `x [E, C, H]`, and weights nothing.
+
+    Later rows of `x` affect nothing, and those of the result are unspecified. Counts lie on the device, and
+    are clamped to 0 to C. `expected_rows`, their mean, only chooses kernels. `x_scale` as in `fused_experts`.
+    """
+    x = _tokens(x, w13, w2)
+    dtype = _result_dtype(x, w13, out, arrival := arrival_of(x, x_scale, batched=True))
+    request, eps = resolve(backend), eps_of(expert_norm)
+    options = Options(activation, False, activation_precision, batch_invariant, request, eps)
+    tokens = Batched(x, counts, expected_rows, norm=expert_norm, x_scale=x_scale)
+    if ops.is_observed(x, x_scale, out):
+        return ops.call_layer(tokens, w13, w2, None, options, out, dtype)
+    return layer_runner(dtype, w13, w2, 1, None, 0, options, arrival).run(tokens, (w13, w2), out, workspace)

@@ -10,9 +10,10 @@ from torch.nn.functional import linear
 from ..common.torch_internals import is_autocasting
 from ..spec.family import Stacks
 from ..spec.problems import LayerProblem, MatmulProblem
-from ..spec.tokens import Chosen, Grouped, Scored
+from ..spec.tokens import Batched, Chosen, Grouped, Scored
 from ..spec.weights import decode
 from .activation import activate
+from .arrivals import as_chosen, widened
 from .batches import rows_by_expert
 from .product import room
 from .routing import choices, route_quickly
@@ -26,26 +27,35 @@ def _without_autocast(tensor: torch.Tensor) -> contextlib.AbstractContextManager
 
 
 class Layer:
-    """On a CPU it keeps within `workspace_bytes`, apart from the experts that it has to decode."""
+    """On a CPU it keeps within `workspace_bytes`, apart from what it has to decode: experts or tokens."""
 
     def __init__(self, problem: LayerProblem) -> None:
         self.problem, self._exact = problem, Float32Sum(problem)
         is_exact = problem.device.type != "cpu" or problem.batch_invariant or problem.dtype == torch.float32
-        is_exact |= self._exact.decodes or problem.norm_eps is not None
+        is_exact |= self._exact.decodes or problem.norm_eps is not None or bool(problem.arrival.fp8_group)
         self._usual = self._exact if is_exact else HalfSum(problem, self._exact)
         self._most_logits = 2 * room(problem.device) // _ROUTING_BYTES
 
     def describe(self, tokens: int) -> str:
         return "a float32 loop over experts" if self._usual is self._exact else "a loop over experts"
 
-    def __call__(self, tokens: Scored | Chosen, stacks: Stacks, out: torch.Tensor, workspace: object) -> None:
+    def __call__(
+        self, tokens: Scored | Chosen | Batched, stacks: Stacks, out: torch.Tensor, workspace: object
+    ) -> None:
         """A float32 `out` asks for the exact answer."""
+        if isinstance(tokens, Batched):
+            rows, tokens = as_chosen(tokens)
+            if len(rows):
+                self(tokens, stacks, result := out.new_empty(tokens.x.shape), workspace)
+                out.index_copy_(0, rows, result)
+            return None
+        x = tokens.x if tokens.x_scale is None else widened(tokens.x, tokens.x_scale)
         run = self._exact.run if out.dtype == torch.float32 else self._usual.run
         experts = stacks[0], stacks[1], tokens.norm
         if not (torch.is_grad_enabled() or is_autocasting()):
-            return run(tokens.x, *self._choices(tokens), experts, out)
+            return run(x, *self._choices(tokens), experts, out)
         with _without_autocast(out), torch.no_grad():  # weights may be parameters
-            return run(tokens.x, *self._choices(tokens), experts, out)
+            return run(x, *self._choices(tokens), experts, out)
 
     def _choices(self, tokens: Scored | Chosen) -> tuple[torch.Tensor, torch.Tensor]:
         """Float32 weights, and local ids or -1, both `[T, top_k]`."""

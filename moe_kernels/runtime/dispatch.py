@@ -19,7 +19,7 @@ from ..common.memory import made_current
 from ..formats.base import CHECKPOINT
 from ..formats.fragments import FP8_LAYOUT
 from ..spec.family import Family
-from ..spec.problems import PRECISIONS, LayerProblem, input_precision
+from ..spec.problems import PLAIN, PRECISIONS, LayerProblem, input_precision
 from ..spec.weights import ExpertWeights, as_checkpoint
 from . import probation, tuned
 
@@ -140,7 +140,7 @@ def untuned_kernel(problem: Any, backend: str) -> Any:
 def kernel(problem: Any, request: str) -> Choice[Any]:
     def ask(backend: str, family: Family) -> Any:
         default = _build(problem, family)
-        if isinstance(problem, LayerProblem):
+        if isinstance(problem, LayerProblem) and problem.arrival == PLAIN:  # the tuner times no other
             return tuned.apply(problem, default, backend, _candidates(request), untuned_kernel)
         return default
 

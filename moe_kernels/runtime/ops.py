@@ -11,14 +11,14 @@ import torch
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
-from ..common.checks import FLOATS, check_tensor
+from ..common.checks import FLOATS, INTEGERS, check_tensor
 from ..common.torch_internals import dispatch_modes, in_forward_ad, is_jit_tracing
 from ..formats.base import TENSOR_NAMES
 from ..spec.activation import Activation
 from ..spec.norm import NORM_TENSORS, ExpertNorm
 from ..spec.problems import Options
 from ..spec.routing import ROUTING_TENSORS, Routing
-from ..spec.tokens import Chosen, Grouped, Scored, check_token_ids
+from ..spec.tokens import Batched, Chosen, Grouped, Scored, arrival_of, check_token_ids
 from ..spec.weights import ExpertWeights
 from .runner import layer_runner, matmul_runner, matmul_shape
 
@@ -91,13 +91,14 @@ def read_activation(given: Arguments) -> Activation:
 
 
 _LAYER_SCHEMA = (
-    f"Tensor? expert_map, {_weights_schema('w13')}, {_weights_schema('w2')}, {ACTIVATION_SCHEMA}, "
+    f"{_weights_schema('w13')}, {_weights_schema('w2')}, {ACTIVATION_SCHEMA}, "
     "bool weight_input, str? activation_precision, bool batch_invariant, str backend"
 )
 _LAYER_END = (
     f"Tensor? w13_zero_point=None, Tensor? w2_zero_point=None, {CAPS_SCHEMA}, "
     "float? norm_eps=None, Tensor? norm_weight=None, Tensor? norm_input_weight=None"
 )
+_FP8_TOKENS = "Tensor? x_scale=None, ScalarType? out_dtype=None"
 
 
 def _write_layer(w13: ExpertWeights, w2: ExpertWeights, options: Options) -> Arguments:
@@ -167,12 +168,21 @@ def _run_moe(given: Arguments) -> torch.Tensor:
     return runner.run(tokens, (w13, w2))
 
 
+def _run_unrouted(given: Arguments, tokens: Chosen | Batched, top_k: int) -> torch.Tensor:
+    (w13, w2, options), x = _read_layer(given), tokens.x
+    tokens.norm, tokens.x_scale = _read_norm(given), given["x_scale"]
+    arrival = arrival_of(x, tokens.x_scale, batched=isinstance(tokens, Batched))
+    runner = layer_runner(given["out_dtype"] or x.dtype, w13, w2, top_k, None, 0, options, arrival)
+    return runner.run(tokens, (w13, w2))
+
+
 def _run_experts(given: Arguments) -> torch.Tensor:
-    (w13, w2, options), x, ids = _read_layer(given), given["x"], given["ids"]
-    runner = layer_runner(x.dtype, w13, w2, ids.shape[-1], None, 0, options)
-    return runner.run(
-        Chosen(x, given["expert_map"], given["weights"], ids, norm=_read_norm(given)), (w13, w2)
-    )
+    tokens = Chosen(given["x"], given["expert_map"], given["weights"], given["ids"])
+    return _run_unrouted(given, tokens, tokens.ids.shape[-1])
+
+
+def _run_batched(given: Arguments) -> torch.Tensor:
+    return _run_unrouted(given, Batched(given["x"], given["counts"], given["expected_rows"]), 1)
 
 
 def _fake_layer(given: Arguments) -> torch.Tensor:
@@ -183,7 +193,7 @@ def _fake_layer(given: Arguments) -> torch.Tensor:
             raise ValueError(
                 f"x: expected a tensor on {tensor.device} like the others, got one on {x.device}"
             )
-    return x.new_empty(x.shape)
+    return x.new_empty(x.shape, dtype=given.get("out_dtype"))
 
 
 def _read_matmul(given: Arguments) -> tuple[Grouped, ExpertWeights, Activation]:
@@ -202,16 +212,22 @@ def _fake_matmul(given: Arguments) -> torch.Tensor:
 
 by_name(
     "fused_moe",
-    f"Tensor x, Tensor router_logits, {_LAYER_SCHEMA}, Tensor? score_bias, int top_k, str scoring, "
-    f"bool renormalize, int groups, int top_groups, float scale, {_LAYER_END}, "
+    f"Tensor x, Tensor router_logits, Tensor? expert_map, {_LAYER_SCHEMA}, Tensor? score_bias, int top_k, "
+    f"str scoring, bool renormalize, int groups, int top_groups, float scale, {_LAYER_END}, "
     "Tensor? expert_scale=None, Tensor? routing_table=None, Tensor? token_ids=None",
     _run_moe,
     _fake_layer,
 )
 by_name(
     "fused_experts",
-    f"Tensor x, Tensor weights, Tensor ids, {_LAYER_SCHEMA}, {_LAYER_END}",
+    f"Tensor x, Tensor weights, Tensor ids, Tensor? expert_map, {_LAYER_SCHEMA}, {_LAYER_END}, {_FP8_TOKENS}",
     _run_experts,
+    _fake_layer,
+)
+by_name(
+    "batched_experts",
+    f"Tensor x, Tensor counts, SymInt? expected_rows, {_LAYER_SCHEMA}, {_LAYER_END}, {_FP8_TOKENS}",
+    _run_batched,
     _fake_layer,
 )
 _MATMUL_NAMES = by_name(
@@ -231,13 +247,27 @@ def deliver(result: torch.Tensor, out: torch.Tensor | None) -> torch.Tensor:
 
 
 def call_layer(
-    tokens: Scored | Chosen, w13: ExpertWeights, w2: ExpertWeights, routing: Any, options: Options, out: Any
+    tokens: Scored | Chosen | Batched,
+    w13: ExpertWeights,
+    w2: ExpertWeights,
+    routing: Any,
+    options: Options,
+    out: Any,
+    dtype: torch.dtype | None = None,
 ) -> torch.Tensor:
-    """`routing` matters for logits alone."""
-    check_tensor("x", tokens.x, FLOATS)
-    layer = _write_layer(w13, w2, options) | {"expert_map": tokens.expert_map}
+    """`routing` matters for logits alone, and the result's `dtype` for fp8 tokens."""
+    layer = _write_layer(w13, w2, options)
+    if tokens.x_scale is None:
+        check_tensor("x", tokens.x, FLOATS)
+    else:
+        layer |= {"x_scale": tokens.x_scale, "out_dtype": dtype}
     if tokens.norm is not None:
         layer |= {f"norm_{name}": getattr(tokens.norm, name) for name in NORM_TENSORS}
+    if isinstance(tokens, Batched):
+        check_tensor("counts", tokens.counts, INTEGERS)
+        result = torch.ops.moe_kernels.batched_experts(tokens.x, tokens.counts, tokens.expected_rows, **layer)
+        return deliver(result, out)
+    layer["expert_map"] = tokens.expert_map
     if isinstance(tokens, Chosen):
         return deliver(
             torch.ops.moe_kernels.fused_experts(tokens.x, tokens.weights, tokens.ids, **layer), out

@@ -4,23 +4,22 @@ A decode step takes a few microseconds, so every line of `Runner.run` counts.
 """
 
 import warnings
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from functools import lru_cache
 from typing import Any
 
 import torch
 
 from ..common.checks import FLOATS, check_choice, check_tensor
-from ..common.memory import ceil_div, made_current
+from ..common.memory import made_current
 from ..common.torch_internals import current_gpu
 from ..spec.activation import Activation
 from ..spec.family import Kernel, Stacks
-from ..spec.problems import MatmulProblem, Options, layer_problem
+from ..spec.problems import PLAIN, Arrival, MatmulProblem, Options, layer_problem
 from ..spec.routing import Routing
 from ..spec.stored import check_stored, extent, readable
 from ..spec.tokens import MAX_ROWS, Grouped, Tokens
 from ..spec.weights import ExpertWeights
-from ..spec.workspace import CHUNK_STEP, chunk_tokens, workspace_bytes
 from . import dispatch
 
 _WORKSPACE_DTYPES = (torch.uint8, torch.int8, *FLOATS)
@@ -41,8 +40,10 @@ class Runner:
         ]
         self._gpu = problem.device.index if problem.device.type == "cuda" else None
         self._out_dtype = getattr(problem, "out_dtype", problem.dtype)
-        self._keeps_dtype = self._out_dtype == problem.dtype
-        self._needed = lru_cache(lambda n: workspace_bytes(problem.w13, problem.w2, n, problem.top_k))
+        self._keeps_dtype = (
+            self._out_dtype == problem.dtype and not getattr(problem, "arrival", PLAIN).fp8_group
+        )
+        self._needed = lru_cache(lambda rows: problem.scratch_bytes(rows))
 
     def run(
         self,
@@ -56,7 +57,7 @@ class Runner:
         rows = shape[0] if flat else x.shape[0]
         if out is not None and self._is_writable(out, shape, tokens, weights):
             result = out
-        elif flat and tokens.in_place:  # the quickest way to make a tensor
+        elif flat and tokens.in_place and self._keeps_dtype:  # the quickest way to make a tensor
             result = torch.empty_like(x)
         else:
             result = x.new_empty(*shape) if self._keeps_dtype else x.new_empty(*shape, dtype=self._out_dtype)
@@ -68,8 +69,8 @@ class Runner:
             self._kernel(tokens, weights, target, workspace)
         elif rows:
             with made_current(x.device):
-                for part in chunks(rows, self.chunk):
-                    self._kernel(tokens.rows(part), weights, target[part], workspace)
+                for part, its_result in tokens.chunks(target, self.chunk):
+                    self._kernel(part, weights, its_result, workspace)
         return result if out is None or out is result else out.copy_(result)
 
     def _on_copies(
@@ -82,7 +83,9 @@ class Runner:
         """Whether any input but `x` lies among these bytes."""
         stop = start + size
         for tensor in tokens.beside_x():
-            if tensor is not None and (first := tensor.data_ptr()) < stop and start < first + tensor.nbytes:
+            if tensor is None or (first := tensor.data_ptr()) >= stop:
+                continue
+            if start < first + (tensor.nbytes if tensor.is_contiguous() else extent(tensor)):
                 return True
         for side, name, length in self._extents:
             if (first := getattr(weights[side], name).data_ptr()) < stop and start < first + length:
@@ -96,7 +99,7 @@ class Runner:
             check_tensor("out", out, (dtype,), shape, device)
         x, start, size = tokens.x, out.data_ptr(), out.nbytes
         offset = start - x.data_ptr()
-        spares_x = (tokens.in_place and not offset) or not -size < offset < x.nbytes
+        spares_x = (tokens.in_place and self._keeps_dtype and not offset) or not -size < offset < x.nbytes
         is_packed = out.is_contiguous() and not start % 16
         return is_packed and spares_x and not self._is_read(start, size, tokens, weights)
 
@@ -106,26 +109,18 @@ class Runner:
         is_bytes = type(scratch) is torch.Tensor and scratch.dtype == torch.uint8 and scratch.ndim == 1
         if not is_bytes or scratch.device != self.problem.device:
             check_tensor("workspace", scratch, _WORKSPACE_DTYPES, None, self.problem.device)
-        start, size, rows = scratch.data_ptr(), scratch.nbytes, out.nbytes  # `x` is as large as `out`
+        start, size, x = scratch.data_ptr(), scratch.nbytes, tokens.x
         if not (is_packed := scratch.is_contiguous() and not start % 16) or size < needed:
             raise ValueError(
                 f"workspace: expected {needed} contiguous bytes aligned to 16, got {size}"
                 f"{'' if is_packed else ' that are not'}"
             )
-        if -size < start - tokens.x.data_ptr() < rows or -size < start - out.data_ptr() < rows:
+        if -size < start - x.data_ptr() < x.nbytes or -size < start - out.data_ptr() < out.nbytes:
             raise ValueError("workspace: expected memory of its own, got some that x or out also uses")
         if self._is_read(start, needed, tokens, weights):
             warnings.warn(WORKSPACE_IN_USE, stacklevel=1)
             return None
         return scratch if is_bytes else scratch.view(-1).view(torch.uint8)
-
-
-def chunks(rows: int, most: int) -> Iterator[slice]:
-    """Nearly equal parts, so that none is small, each starting on an aligned row."""
-    steps = ceil_div(rows, CHUNK_STEP)
-    parts = ceil_div(steps, most // CHUNK_STEP)
-    for part in range(parts):
-        yield slice(*(steps * edge // parts * CHUNK_STEP for edge in (part, part + 1)))
 
 
 _runners: dict[Hashable, Runner] = {}
@@ -139,15 +134,18 @@ def layer_runner(
     routing: Routing | None,
     experts: int,
     options: Options,
+    arrival: Arrival = PLAIN,
 ) -> Runner:
     """`experts` is the width of the logits, if there is a `routing`."""
-    key = dtype, w13._signature, w2._signature, top_k, routing and routing._signature(), experts, options
+    signatures = w13._signature, w2._signature, routing and routing._signature()
+    key = dtype, signatures, top_k, experts, options, arrival
     runner = _runners.get(key)
     if runner is None:
         check_stored("w13", w13)
         check_stored("w2", w2)
-        problem = layer_problem(dtype, w13, w2, top_k, routing.spec(experts) if routing else None, options)
-        runner = _runners[key] = Runner(problem, chunk_tokens(w2, top_k), options.backend, (w13, w2))
+        spec = routing.spec(experts) if routing else None
+        problem = layer_problem(dtype, w13, w2, top_k, spec, options, arrival)
+        runner = _runners[key] = Runner(problem, problem.chunk, options.backend, (w13, w2))
     return runner
 
 

@@ -13,7 +13,7 @@ from .projection import Projection
 from .routing import RoutingSpec
 from .switches import switch
 from .weights import ExpertWeights
-from .workspace import CHUNK_STEP, MAX_BYTES, chunk_tokens
+from .workspace import CHUNK_STEP, MAX_BYTES, batched_bytes, chunk_rows, chunk_tokens, workspace_bytes
 
 # For each `activation_precision`, the 8-bit type that it lets a GEMM's input be rounded to.
 PRECISIONS = {"16bit": None, "fp8": "fp8", "fp4": "fp8", "int8": "int8"}
@@ -29,10 +29,21 @@ def input_precision(precision: str, format: str) -> str | None:
     return allowed if (allowed := PRECISIONS[precision]) == traits(format).low_precision else None
 
 
+class Arrival(NamedTuple):
+    """How an all-to-all library has left the tokens."""
+
+    batched: bool = False  # each expert has its own rows, and `top_k` is 1
+    fp8_group: int = 0  # if they are e4m3, the columns under each scale: `FP8_GROUP`, or all
+
+
+FP8_GROUP = 128
+PLAIN = Arrival()
+
+
 @dataclass(frozen=True)
 class LayerProblem:
     device: torch.device
-    dtype: torch.dtype  # of the tokens and the result
+    dtype: torch.dtype  # of the result, and of the tokens unless they arrive in fp8
     w13: Projection
     w2: Projection
     activation: Activation
@@ -42,9 +53,29 @@ class LayerProblem:
     precision: str  # the lowest that activations may be rounded to, from `PRECISIONS`
     batch_invariant: bool
     norm_eps: float | None = None  # of the `ExpertNorm` that comes with the tokens, if there is one
+    arrival: Arrival = PLAIN
 
     def input_precision(self, weights: Projection) -> str | None:
-        return input_precision(self.precision, weights.format)
+        """Tokens that arrive in fp8 are never rounded again, so such a layer leaves int8 alone."""
+        precision = input_precision(self.precision, weights.format)
+        return None if precision == "int8" and self.arrival.fp8_group else precision
+
+    @property
+    def scales_along_k(self) -> bool:
+        """Whether a token arrives with several."""
+        return 0 < self.arrival.fp8_group < self.w13.k
+
+    @property
+    def chunk(self) -> int:
+        """The most tokens, or batched rows, that a kernel is given at once."""
+        batched, fp8_group = self.arrival
+        return chunk_rows(self.w2, bool(fp8_group)) if batched else chunk_tokens(self.w2, self.top_k)
+
+    def scratch_bytes(self, rows: int) -> int:
+        """What a kernel may use."""
+        if self.arrival.batched:
+            return batched_bytes(self.w2, min(rows, self.chunk), bool(self.arrival.fp8_group))
+        return workspace_bytes(self.w13, self.w2, rows, self.top_k)
 
     @property
     def wants_fp8_layout(self) -> bool:
@@ -62,7 +93,9 @@ class LayerProblem:
         scales = f" ({self.w13.granularity} scales)" * (format.float_scale in format.tensors)
         scales += f" (groups of {self.w13.group})" * format.has_free_groups
         kind = f"{w2.format}{scales} with " * format.is_quantized + dtype_name(self.dtype)
-        return f"{w2.experts} experts, top {self.top_k}, hidden {w2.n}, intermediate {w2.k}, {kind}"
+        kind += ", from fp8 tokens" * bool(self.arrival.fp8_group)
+        rows = "batched" if self.arrival.batched else f"top {self.top_k}"
+        return f"{w2.experts} experts, {rows}, hidden {w2.n}, intermediate {w2.k}, {kind}"
 
 
 @dataclass(frozen=True)
@@ -119,6 +152,7 @@ def layer_problem(
     top_k: int,
     routing: RoutingSpec | None,
     options: Options,
+    arrival: Arrival = PLAIN,
 ) -> LayerProblem:
     """Checks that the parts of a layer fit together."""
     activation = options.activation
@@ -145,8 +179,10 @@ def layer_problem(
         raise ValueError(f"x: expected dtype bfloat16 or float16 or float32, got {dtype}")
     for name, weights in (("w13", w13), ("w2", w2)):
         if weights._token_dtype not in (None, dtype):
-            raise ValueError(f"x: expected dtype {weights.data.dtype}, as {name} has, got {dtype}")
+            typed = "out" if arrival.fp8_group else "x"
+            raise ValueError(f"{typed}: expected dtype {weights.data.dtype}, as {name} has, got {dtype}")
     precision = options.precision or default_precision(w13.format, w2.format)
     weight_input = switch("weight_input", options.weight_input)
     switches = weight_input, precision, switch("batch_invariant", options.batch_invariant), options.norm_eps
-    return LayerProblem(w13.device, dtype, w13.spec(), w2.spec(), activation, top_k, routing, *switches)
+    parts = w13.spec(), w2.spec(), activation, top_k, routing
+    return LayerProblem(w13.device, dtype, *parts, *switches, arrival)

@@ -2,20 +2,23 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
 import torch
 
-from ..common.checks import FLOATS, INTEGERS, check_tensor
-from ..common.memory import packed
+from ..common.checks import FLOATS, INTEGERS, check_tensor, check_width, dtype_name
+from ..common.memory import ceil_div, packed
 from .activation import Activation
 from .norm import ExpertNorm
-from .problems import LayerProblem, MatmulProblem
+from .problems import FP8_GROUP, PLAIN, Arrival, LayerProblem, MatmulProblem
 from .routing import Routing, as_int32
+from .workspace import CHUNK_STEP
 
 MAX_ROWS = 2**31 - 1024  # so that rounding up to a tile stays within 32 bits
+FP8 = torch.float8_e4m3fn
+_UNHINTED_ROWS = 40
 
 AnyTokens = TypeVar("AnyTokens", bound="Tokens")
 
@@ -44,21 +47,67 @@ class Tokens:
         given = ((name, getattr(self, name)) for name in self.per_row)
         return dataclasses.replace(self, **{name: rows[part] for name, rows in given if rows is not None})
 
+    def chunks(self: AnyTokens, out: torch.Tensor, most: int) -> Iterator[tuple[AnyTokens, torch.Tensor]]:
+        """Each with its result. They are nearly equal, so that none is small, and start on aligned rows."""
+        steps = ceil_div(len(out), CHUNK_STEP)
+        parts = ceil_div(steps, most // CHUNK_STEP)
+        for part in range(parts):
+            rows = slice(*(steps * edge // parts * CHUNK_STEP for edge in (part, part + 1)))
+            yield self.rows(rows), out[rows]
+
+
+def arrival_of(x: torch.Tensor, x_scale: torch.Tensor | None, *, batched: bool = False) -> Arrival:
+    """Checks that `x_scale` fits `x`: one for each row, one for each 128 of its columns, or one for all."""
+    if x_scale is None:
+        if x.dtype == FP8:
+            raise ValueError("x_scale: expected a tensor, since x is float8_e4m3fn, got None")
+        return Arrival(batched) if batched else PLAIN
+    if x.dtype != FP8:
+        raise ValueError(
+            f"x: expected dtype float8_e4m3fn, since there is an x_scale, got {dtype_name(x.dtype)}"
+        )
+    check_tensor("x_scale", x_scale, (torch.float32,), None, x.device)
+    leading, hidden = x.shape[:-1], check_width("x", x)
+    if x_scale.shape in ((), (1,), (*leading, 1)):
+        return Arrival(batched, max(hidden, 1))
+    if x_scale.shape != (grouped := (*leading, ceil_div(hidden, FP8_GROUP))):
+        shapes = f"{list(grouped)}, {[*leading, 1]} or one value"
+        raise ValueError(f"x_scale: expected shape {shapes}, got {list(x_scale.shape)}")
+    return Arrival(batched, FP8_GROUP)
+
 
 @dataclass(slots=True)
-class Routed(Tokens):
+class LayerTokens(Tokens):
+    """What a whole layer takes."""
+
+    norm: ExpertNorm | None = dataclasses.field(default=None, kw_only=True)  # if the problem has a `norm_eps`
+    # float32 [rows, groups] with any strides, if the problem has an `fp8_group`; `arrival_of` has checked it.
+    x_scale: torch.Tensor | None = dataclasses.field(default=None, kw_only=True)
+
+    in_place = True
+
+    def _optional(self) -> tuple[torch.Tensor | None, ...]:
+        norm = self.norm
+        return (self.x_scale,) if norm is None else (self.x_scale, norm.weight, norm.input_weight)
+
+    def _scales(self, scale: torch.Tensor) -> torch.Tensor:
+        return scale.expand(*self.x.shape[:-1], scale.shape[-1] if scale.dim() else 1)
+
+
+@dataclass(slots=True)
+class Routed(LayerTokens):
     """Each row goes to `top_k` experts. An id outside `expert_map` (without one, outside the local
     experts), or one that maps outside the local experts, adds nothing whatever its weight."""
 
     expert_map: torch.Tensor | None  # int32, from global to local ids
-    norm: ExpertNorm | None = dataclasses.field(default=None, kw_only=True)  # if the problem has a `norm_eps`
-
-    in_place = True
 
     def _flatten(self, problem: LayerProblem, experts: int | str) -> torch.Size:
         x, hidden = self.x, problem.w2.n
         if not (shape := x.shape) or shape[-1] != hidden or x.device != problem.device:
-            check_tensor("x", x, FLOATS, (*shape[:-1], hidden), problem.device)
+            check_tensor("x", x, (x.dtype,), (*shape[:-1], hidden), problem.device)
+        if self.x_scale is not None:
+            scales = self._scales(self.x_scale)
+            self.x_scale = scales.reshape(-1, scales.shape[-1])
         if len(shape) != 2:
             self.x = packed(x).view(-1, hidden)
         elif not x.is_contiguous() or x.data_ptr() % 16:
@@ -71,9 +120,6 @@ class Routed(Tokens):
         if self.norm is not None:
             self.norm = self.norm._checked(problem.w2.experts, hidden, problem.device)
         return shape
-
-    def _of_norm(self) -> tuple[torch.Tensor | None, ...]:
-        return () if self.norm is None else (self.norm.weight, self.norm.input_weight)
 
 
 def _per_token(
@@ -150,7 +196,7 @@ class Scored(Routed):
 
     def beside_x(self) -> tuple[torch.Tensor | None, ...]:
         routing = self.score_bias, self.expert_scale, self.table, self.token_ids
-        return self.expert_map, self.logits, *routing, *self._of_norm()
+        return self.expert_map, self.logits, *routing, *self._optional()
 
 
 @dataclass(slots=True)
@@ -160,7 +206,7 @@ class Chosen(Routed):
     weights: torch.Tensor  # [T, top_k], in any of `FLOATS`
     ids: torch.Tensor  # [T, top_k], int32 or int64
 
-    per_row = ("x", "weights", "ids")
+    per_row = ("x", "x_scale", "weights", "ids")
 
     def flatten(self, problem: LayerProblem) -> torch.Size:
         shape = self._flatten(problem, "experts")
@@ -169,7 +215,54 @@ class Chosen(Routed):
         return shape
 
     def beside_x(self) -> tuple[torch.Tensor | None, ...]:
-        return self.expert_map, self.weights, self.ids, *self._of_norm()
+        return self.expert_map, self.weights, self.ids, *self._optional()
+
+
+@dataclass(slots=True)
+class Batched(LayerTokens):
+    """Each expert has `capacity` rows of `x`, and of `x_scale [E, capacity, groups]`. Only the first `counts`
+    of them are read, and only those of the result are written."""
+
+    counts: torch.Tensor  # int32 [E], of any value
+    expected_rows: int | None = None  # of an average expert
+    capacity: int = 0
+    first: int = 0  # a chunk serves `window` rows of each expert, from this one on
+    window: int = 0
+
+    def flatten(self, problem: LayerProblem) -> torch.Size:
+        (experts, hidden, _), device, hint = problem.w2.shape, problem.device, self.expected_rows
+        check_tensor("x", self.x, (self.x.dtype,), (experts, "capacity", hidden), device)
+        check_tensor("counts", self.counts, INTEGERS, (experts,), device)
+        if hint is not None and (not isinstance(hint, int) or hint < 0):
+            raise ValueError(f"expected_rows: expected None or an integer from 0 on, got {hint!r}")
+        shape = self.x.shape
+        if experts * shape[1] > MAX_ROWS:
+            raise ValueError(
+                f"x: expected no more rows than the limit of {MAX_ROWS}, got {experts * shape[1]}"
+            )
+        if self.x_scale is not None:
+            self.x_scale = self._scales(self.x_scale)
+        if self.norm is not None:
+            self.norm = self.norm._checked(experts, hidden, device)
+        self.x, self.capacity, self.window = packed(self.x).view(-1, hidden), shape[1], shape[1]
+        is_narrow = self.counts.dtype == torch.int32
+        self.counts = self.counts.contiguous() if is_narrow else self.counts.clamp(0, shape[1]).int()
+        return shape
+
+    def beside_x(self) -> tuple[torch.Tensor | None, ...]:
+        return self.counts, *self._optional()
+
+    def chunks(self, out: torch.Tensor, most: int) -> Iterator[tuple["Batched", torch.Tensor]]:
+        """The first is as large as may be, since the later ones are mostly empty."""
+        step = most // len(self.counts)
+        for first in range(0, self.capacity, step):
+            yield dataclasses.replace(self, first=first, window=min(step, self.capacity - first)), out
+
+    @property
+    def mean_rows(self) -> int:
+        """Of an expert in this window. Without a hint, a guess that is not slow for any count."""
+        rows = _UNHINTED_ROWS if self.expected_rows is None else self.expected_rows - self.first
+        return max(1, min(rows, self.window))
 
 
 @dataclass(slots=True)

@@ -25,6 +25,19 @@ def chunk_tokens(w2: Weights, top_k: int) -> int:
     return max(1, min(MAX_CHUNK_TOKENS, (MAX_BYTES - _FIXED_BYTES) // _bytes_per_token(w2, top_k)))
 
 
+def batched_bytes(w2: Weights, rows: int, in_fp8: bool) -> int:
+    """Batched rows need no indices and no y, and those that arrive in fp8 no copy."""
+    _, hidden, intermediate = w2.shape
+    quantized = hidden if traits(w2.format).low_precision in ("fp8", "int8") and not in_fp8 else 0
+    return _FIXED_BYTES + rows * (2 * intermediate + quantized + _INDEX_BYTES_PER_PAIR)
+
+
+def chunk_rows(w2: Weights, in_fp8: bool) -> int:
+    """As `chunk_tokens`, for the rows of all batches together. They fit the largest `workspace_bytes`."""
+    room = workspace_bytes(w2, w2, MAX_CHUNK_TOKENS, 1) - _FIXED_BYTES
+    return max(w2.shape[0], room // (batched_bytes(w2, 1, in_fp8) - _FIXED_BYTES))
+
+
 def workspace_bytes(w13: Weights, w2: Weights, tokens: int, top_k: int) -> int:
     """The size of a `workspace=` that serves up to `tokens` tokens. It stops growing at 2 GiB."""
     if tokens < 0 or top_k < 1:

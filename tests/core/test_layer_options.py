@@ -190,6 +190,6 @@ def test_large_batches_run_in_aligned_chunks(target, most):
     oracle.assert_close(y, case.expected(x, logits))
 
     narrow = torch.zeros(45, 3, dtype=torch.bfloat16)
-    parts = [Scored(narrow, None, narrow).rows(part) for part in runner.chunks(45, most)]
+    parts = [part for part, _ in Scored(narrow, None, narrow).chunks(narrow, most)]
     assert sum(len(part.x) for part in parts) == 45
     assert all(0 < len(part.x) <= most and part.x.data_ptr() % 16 == 0 for part in parts)

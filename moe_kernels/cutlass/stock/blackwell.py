@@ -15,7 +15,7 @@ from ...reference.plan import expert_plan
 from ...reference.routing import choices
 from ...spec.activation import IDENTITY
 from ...spec.family import Family, Stacks
-from ...spec.problems import ConversionProblem, LayerProblem, MatmulProblem, ScaledProblem
+from ...spec.problems import PLAIN, ConversionProblem, LayerProblem, MatmulProblem, ScaledProblem
 from ...spec.projection import Projection
 from ...spec.tokens import Chosen, Grouped, Scored
 from ...spec.weights import ExpertWeights
@@ -87,6 +87,8 @@ def _check_layer(problem: LayerProblem) -> None:
     both = problem.w13, problem.w2
     if problem.precision != "fp4" or any(w.traits.low_precision != "fp4" for w in both):
         raise Declined('on Blackwell it serves only nvfp4 weights with activation_precision="fp4"')
+    if problem.arrival != PLAIN:
+        raise Declined("on Blackwell it takes neither batched rows nor fp8 tokens")
     if not all(_is_packed(w, (w.n * w.k // 2, w.k // 2, 1)) for w in both):
         raise Declined("on Blackwell it reads only contiguous weights in the checkpoint layout")
     if problem.batch_invariant and problem.norm_eps is not None:  # PyTorch sums few rows in another order
