@@ -21,6 +21,18 @@ struct RoutingArgs {
   int64_t vocabulary;
 };
 
+// Of 8-bit tokens. The strides are in floats; only batched rows have one for experts.
+struct TokenScales {
+  const float* data;
+  int64_t expert_stride, row_stride, group_stride;
+};
+
+// As Python's `Batched`.
+struct Batches {
+  const int* counts;
+  int64_t capacity, first, window;
+};
+
 struct NormWeight {
   const void* data;  // [experts, hidden], or null for ones
   Dtype dtype;

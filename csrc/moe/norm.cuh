@@ -37,6 +37,41 @@ struct Octet {
       for (int i = 0; i < 8; ++i) values[i] *= float(__ldcg(typed + expert * weight.stride + 8 * chunk + i));
     });
   }
+
+  template <class Element>
+  MOE_DEVICE uint4 packed() const {
+    const auto two = [&](int i) { return pack<Element>(values[2 * i], values[2 * i + 1]); };
+    return {two(0), two(1), two(2), two(3)};
+  }
+};
+
+// One expert's output for one token.
+template <class Element, int kHidden>
+struct NormedRow {
+  const NormArgs& norm;
+  const uint4* y;
+  int expert;
+
+  // By a whole warp.
+  MOE_DEVICE float inverse_rms() const {
+    float squares = 0.0f;
+    for (int chunk = lane_id(); chunk < kHidden / 8; chunk += 32)
+      for (const float value : weighted(chunk).values) squares = fmaf(value, value, squares);
+    return rsqrtf(warp_sum(squares) * (1.0f / kHidden) + norm.eps);
+  }
+
+  MOE_DEVICE void add_to(Octet& sums, float factor, int chunk) const {
+    Octet octet = weighted(chunk);
+    octet.multiply(norm.weight, expert, chunk);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) sums.values[i] = fmaf(factor, octet.values[i], sums.values[i]);
+  }
+
+  MOE_DEVICE Octet weighted(int chunk) const {
+    Octet octet = Octet::load<Element>(y + chunk);
+    octet.multiply(norm.input_weight, expert, chunk);
+    return octet;
+  }
 };
 
 template <class Router, class Element, int kHidden>
@@ -47,10 +82,8 @@ __global__ __launch_bounds__(32 * kNormWarps) void normed_combine_kernel(const N
     float factor;  // its routing weight over its root mean square
   };
   __shared__ Pair pairs[kTopK];
-  const auto weighted = [&](const Pair& pair, int chunk) {
-    Octet octet = Octet::load<Element>(args.combine.y + pair.row * kChunks + chunk);
-    octet.multiply(args.norm.input_weight, pair.expert, chunk);
-    return octet;
+  const auto normed = [&](const Pair& pair) {
+    return NormedRow<Element, kHidden>{args.norm, args.combine.y + pair.row * kChunks, pair.expert};
   };
 
   release_successor();
@@ -62,10 +95,7 @@ __global__ __launch_bounds__(32 * kNormWarps) void normed_combine_kernel(const N
       for (int expert = lane_id(); expert < Router::kExperts; expert += 32)
         pair.expert += __ldcg(args.ends + expert) <= pair.row;
       pair.expert = warp_sum(pair.expert);
-      float squares = 0.0f;
-      for (int chunk = lane_id(); chunk < kChunks; chunk += 32)
-        for (const float value : weighted(pair, chunk).values) squares = fmaf(value, value, squares);
-      pair.factor = rsqrtf(warp_sum(squares) * (1.0f / kHidden) + args.norm.eps);
+      pair.factor = normed(pair).inverse_rms();
       if constexpr (!Router::kWeightInput) pair.factor *= __ldcg(args.combine.weight + index);
     }
     if (lane_id() == 0) pairs[slot] = pair;
@@ -73,16 +103,10 @@ __global__ __launch_bounds__(32 * kNormWarps) void normed_combine_kernel(const N
   __syncthreads();
 
   for (int chunk = threadIdx.x; chunk < kChunks; chunk += 32 * kNormWarps) {
-    float sums[8] = {};
-    for (const Pair& pair : pairs) {
-      if (pair.row < 0) continue;
-      Octet octet = weighted(pair, chunk);
-      octet.multiply(args.norm.weight, pair.expert, chunk);
-#pragma unroll
-      for (int i = 0; i < 8; ++i) sums[i] = fmaf(pair.factor, octet.values[i], sums[i]);
-    }
-    const auto result = [&](int i) { return pack<Element>(sums[2 * i], sums[2 * i + 1]); };
-    args.combine.out[blockIdx.x * kChunks + chunk] = {result(0), result(1), result(2), result(3)};
+    Octet sums{};
+    for (const Pair& pair : pairs)
+      if (pair.row >= 0) normed(pair).add_to(sums, pair.factor, chunk);
+    args.combine.out[blockIdx.x * kChunks + chunk] = sums.packed<Element>();
   }
 }
 

@@ -14,7 +14,6 @@ namespace moe {
 
 constexpr int kRouteThreads = 512, kPlaceThreads = 1024, kMaxSlices = 128;
 constexpr int kClusterSlices = kHasClusters ? 8 : 1;
-constexpr int kQuantizeThreads = 128;  // for each token
 
 struct Plan {
   int tokens, slices, slice_tokens;
@@ -30,41 +29,14 @@ struct Plan {
   int progress_words;
   uint8_t* quantized;  // [tokens, hidden]: the tokens in 8 bits
   float* token_scale;  // [tokens]
-};
 
-// One scale for the whole token, which spares up's mainloop the scaling of columns. e4m3 has the range for
-// it, and int8 checkpoints are made for it.
-template <class Element, class Operand, int kHidden>
-MOE_DEVICE void quantize_tokens(const Plan& plan, const Element* x, const float* static_scale, int block) {
-  using Q = Quantizer<Operand>;
-  constexpr int kTeams = kRouteThreads / kQuantizeThreads, kWarps = kQuantizeThreads / 32;
-  __shared__ float largest_of_warp[kTeams][kWarps];
-  const int team = threadIdx.x / kQuantizeThreads, member = threadIdx.x % kQuantizeThreads;
-  const int64_t token = block * kTeams + team;
-  if (token >= plan.tokens) return;
-
-  const uint4* source = reinterpret_cast<const uint4*>(x + token * kHidden);
-  uint4 values[ceil_div(kHidden / 8, kQuantizeThreads)];
-  float largest = 0.0f;
-#pragma unroll
-  for (int i = 0; i < sizeof(values) / 16; ++i) {
-    values[i] = __ldcg(source + min(i * kQuantizeThreads + member, kHidden / 8 - 1));
-    largest = Q::larger(largest, Q::template amax<Element>(values[i]));
+  // The last five, which are all that batched rows need.
+  void allocate_for_gemms(int experts, int counters, size_t quantized_hidden, Scratch& scratch) {
+    ends = scratch.take<int>(experts), progress = scratch.take<int>(progress_words = counters);
+    quantized = scratch.take<uint8_t>(quantized_hidden * tokens);
+    token_scale = scratch.take<float>(quantized_hidden ? tokens : 0);
   }
-  largest_of_warp[team][member / 32] =
-      __uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(largest)));
-  asm volatile("bar.sync %0, %1;" ::"r"(1 + team), "n"(kQuantizeThreads) : "memory");
-#pragma unroll
-  for (float other : largest_of_warp[team]) largest = Q::larger(largest, other);
-
-  const float scale = Q::scale(largest, static_scale), inverse = __frcp_rn(scale);
-  uint2* target = reinterpret_cast<uint2*>(plan.quantized + token * kHidden);
-#pragma unroll
-  for (int i = 0; i < sizeof(values) / 16; ++i)
-    if (i * kQuantizeThreads + member < kHidden / 8)
-      target[i * kQuantizeThreads + member] = Q::template round<Element>(values[i], inverse);
-  if (member == 0) plan.token_scale[token] = scale;
-}
+};
 
 // Gives the pairs of this CTA's slice their rows.
 template <class Router, int kThreads>
@@ -150,9 +122,14 @@ __global__ __launch_bounds__(kRouteThreads, 2) void route_kernel(const Plan plan
   release_successor();
   wait_for_predecessor();
   if constexpr (kQuantizedHidden > 0) {
-    if (blockIdx.x >= plan.slices)
-      return quantize_tokens<Element, Operand, kQuantizedHidden>(plan, x, static_scale,
-                                                                 blockIdx.x - plan.slices);
+    using Rounder = TokenRounder<Element, Operand, kQuantizedHidden, kRouteThreads>;
+    if (blockIdx.x >= plan.slices) {
+      const int64_t token = (blockIdx.x - plan.slices) * Rounder::kTeams + Rounder::team();
+      const int64_t start = token * kQuantizedHidden;
+      if (token < plan.tokens)
+        Rounder::run(x + start, static_scale, plan.quantized + start, plan.token_scale + token);
+      return;
+    }
   }
 
   const int first = blockIdx.x * plan.slice_tokens, last = min(first + plan.slice_tokens, plan.tokens);
@@ -199,9 +176,7 @@ struct Planner {
 
   static void load() { allow_shared_memory(kRoute, 0), allow_shared_memory(kPlace, 0); }
 
-  // `Progress` is whatever counters the GEMMs want cleared.
-  template <class Progress>
-  static Plan allocate(int tokens, Scratch& scratch) {
+  static Plan allocate(int tokens, int progress_words, Scratch& scratch) {
     constexpr int kWarps = kRouteThreads / 32;  // a token each at a time
     const size_t pairs = tokens * Router::kTopK;
     Plan plan{tokens};
@@ -216,10 +191,8 @@ struct Planner {
     plan.counts = scratch.take<uint16_t>(plan.slices * Router::kExperts);
     plan.ranked = scratch.take<int2>(pairs), plan.weight = scratch.take<float>(pairs);
     plan.row_of_pair = scratch.take<int>(pairs), plan.token_of_row = scratch.take<int>(pairs);
-    plan.row_weight = scratch.take<float>(pairs), plan.ends = scratch.take<int>(Router::kExperts);
-    plan.progress_words = sizeof(Progress) / 4, plan.progress = scratch.take<int>(plan.progress_words);
-    plan.quantized = scratch.take<uint8_t>(size_t{kQuantizedHidden} * tokens);
-    plan.token_scale = scratch.take<float>(kQuantizedHidden ? tokens : 0);
+    plan.row_weight = scratch.take<float>(pairs);
+    plan.allocate_for_gemms(Router::kExperts, progress_words, kQuantizedHidden, scratch);
     return plan;
   }
 
@@ -227,7 +200,8 @@ struct Planner {
                   const Device& device) {
     // A static scale describes the weighted token, but tokens are rounded before they are weighted.
     if (Router::kWeightInput) static_scale = nullptr;
-    const int quantizers = kQuantizedHidden ? ceil_div(plan.tokens, kRouteThreads / kQuantizeThreads) : 0;
+    constexpr int kTeams = TokenRounder<Element, Operand, kQuantizedHidden, kRouteThreads>::kTeams;
+    const int quantizers = kQuantizedHidden ? ceil_div(plan.tokens, kTeams) : 0;
     const unsigned cluster = plan.one_cluster ? plan.slices : 1;
     launch(kRoute, {round_up(plan.slices + quantizers, cluster), kRouteThreads, 0, cluster}, device, plan,
            routing, static_cast<const Element*>(x), static_scale);

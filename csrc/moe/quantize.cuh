@@ -1,4 +1,4 @@
-// Rounding of activations to fp8 or int8, eight 16-bit elements at a time.
+// Rounding of activations to fp8 or int8, eight 16-bit elements at a time, and the way back.
 #pragma once
 
 #include "common/device.cuh"
@@ -45,6 +45,59 @@ struct Quantizer {
       return kInteger ? __byte_perm(two(first), two(second), 0x5410) : two(first) | two(second) << 16;
     };
     return {four(values.x, values.y), four(values.z, values.w)};
+  }
+};
+
+// Eight e4m3 codes, exactly, and NaN as NaN.
+template <class Element>
+MOE_DEVICE uint4 widen_fp8(const uint2& codes) {
+  const auto two = [](uint16_t pair) {
+    const uint32_t halves = bit_cast<uint32_t>(__nv_cvt_fp8x2_to_halfraw2(pair, __NV_E4M3));
+    const float2 values = unpack<fp16>(halves);
+    return std::is_same_v<Element, fp16> ? halves : pack<Element>(values.x, values.y);
+  };
+  return {two(codes.x), two(codes.x >> 16), two(codes.y), two(codes.y >> 16)};
+}
+
+// A CTA of kThreads has a team for each kTeamThreads, and a team rounds one token at a time. One scale for
+// the whole token spares up's mainloop the scaling of columns: e4m3 has the range for it, and int8
+// checkpoints are made for it.
+template <class Element, class Operand, int kHidden, int kThreads>
+struct TokenRounder {
+  static constexpr int kTeamThreads = 128, kTeams = kThreads / kTeamThreads;
+
+  MOE_DEVICE static int team() { return threadIdx.x / kTeamThreads; }
+
+  // Must also part two tokens.
+  MOE_DEVICE static void sync_team() {
+    asm volatile("bar.sync %0, %1;" ::"r"(1 + team()), "n"(kTeamThreads) : "memory");
+  }
+
+  MOE_DEVICE static void run(const Element* token, const float* static_scale, uint8_t* codes,
+                             float* its_scale) {
+    using Q = Quantizer<Operand>;
+    __shared__ float largest_of_warp[kTeams][kTeamThreads / 32];
+    const int member = threadIdx.x % kTeamThreads;
+    uint4 values[ceil_div(kHidden / 8, kTeamThreads)];
+    float largest = 0.0f;
+#pragma unroll
+    for (int i = 0; i < sizeof(values) / 16; ++i) {
+      values[i] =
+          __ldcg(reinterpret_cast<const uint4*>(token) + min(i * kTeamThreads + member, kHidden / 8 - 1));
+      largest = Q::larger(largest, Q::template amax<Element>(values[i]));
+    }
+    largest_of_warp[team()][member / 32] =
+        __uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(largest)));
+    sync_team();
+#pragma unroll
+    for (float other : largest_of_warp[team()]) largest = Q::larger(largest, other);
+
+    const float scale = Q::scale(largest, static_scale), inverse = __frcp_rn(scale);
+#pragma unroll
+    for (int i = 0; i < sizeof(values) / 16; ++i)
+      if (const int chunk = i * kTeamThreads + member; chunk < kHidden / 8)
+        reinterpret_cast<uint2*>(codes)[chunk] = Q::template round<Element>(values[i], inverse);
+    if (member == 0) *its_scale = scale;
   }
 };
 

@@ -16,8 +16,8 @@ struct alignas(8) Slot {
 
 enum class Scoring { softmax, sigmoid, sqrtsoftplus };
 
-// `Spec` is generated: kExperts (local), kTopK, kWeightInput, kNorm, and the fields of Python's `Routing`
-// over kLogits experts (0 if ids are always given).
+// `Spec` is generated: kExperts (local), kTopK, kWeightInput, kNorm, the fields of Python's `Arrival`, and
+// those of its `Routing` over kLogits experts (0 if ids are always given).
 template <class Spec>
 struct Router : Spec {
   MOE_DEVICE static Slot route(const RoutingArgs& args, int token) {

@@ -8,9 +8,12 @@ namespace moe {
 constexpr int kTileRows = 256;      // of the weights, gate and up together
 constexpr int kCombinedPairs = 16;  // rows of y that a combining warp of down holds at once
 constexpr int kGemvWarps = 16;
+constexpr int kGemvTokens = 8;   // the columns of an MMA
+constexpr int kGemvPairs = 127;  // they are counted in seven bits
 
 struct Schedule {
-  int64_t gemv, up_variant, down_variant, up_shared_bytes, down_shared_bytes;  // the bytes are a GEMV's
+  int64_t gemv, up_variant, down_variant;
+  int64_t up_shared_bytes, down_shared_bytes, round_pairs;  // of GEMVs
   int64_t overlap, guess_first_tile, weights_read_once, discard_scratch;
   int64_t up_stages_in_flight, down_stages_in_flight, sweep_width;
 };
@@ -18,13 +21,15 @@ struct Schedule {
 struct LayerArgs : Device {
   const uint8_t* x;
   uint8_t* out;
-  int64_t tokens;
+  int64_t tokens;  // or the batched rows of all experts' windows
   uintptr_t scratch;
   int64_t scratch_bytes;
   RoutingArgs routing;
   Weights w13, w2;
   Schedule schedule;
   NormArgs norm;
+  TokenScales x_scale;
+  Batches batches;
 };
 
 struct MatmulArgs : Device {

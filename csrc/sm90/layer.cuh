@@ -3,7 +3,8 @@
 
 #include <algorithm>
 
-#include "gemv.cuh"
+#include "gemv/kernel.cuh"
+#include "moe/batches.cuh"
 #include "moe/norm.cuh"
 #include "moe/plan.cuh"
 #include "tile/kernel.cuh"
@@ -32,14 +33,35 @@ struct DownGemm {
   }
 };
 
+// Down for batched rows, which writes the result itself.
+template <class C>
+struct BatchedDownGemm {
+  using Norm = NormBatches<C::P::kExperts, typename C::P::Element, C::P::kChannels>;
+  static_assert(!C::kCombines && C::kSplits == 1);
+
+  static void load() {
+    TileGemm<C>::load();
+    if constexpr (C::Router::kNorm) Norm::load();
+  }
+
+  static void run(TileArgs args, Scratch, const LayerArgs& layer) {
+    args.output = layer.out, args.capacity = layer.batches.capacity;
+    TileGemm<C>::run(args, layer);
+    if constexpr (C::Router::kNorm) Norm::run(args.combine.out, layer.batches, layer.norm, layer);
+  }
+};
+
 // The last four are the `Variants` of each projection's kernels.
 template <class Router, class Up, class Down, class TiledUp, class TiledDown, class GemvUp, class GemvDown>
 struct Layer {
   static constexpr int kHidden = Up::kK, kIntermediate = Down::kK, kExperts = Router::kExperts;
   static constexpr int kDownTiles = ceil_div(kHidden, kTileRows);
   using Operand = typename Up::Format::Operand;
-  static constexpr bool kQuantized = sizeof(Operand) == 1;
-  using Route = Planner<Router, typename Up::Element, Operand, kQuantized * kHidden>;
+  static constexpr bool kQuantized = sizeof(Operand) == 1, kRoundsTokens = kQuantized && !Router::kFp8Group;
+  using Route =
+      std::conditional_t<Router::kBatched,
+                         BatchPlanner<Router, typename Up::Element, Operand, kRoundsTokens * kHidden>,
+                         Planner<Router, typename Up::Element, Operand, kRoundsTokens * kHidden>>;
 
   static void load() { Route::load(), TiledUp::load(), TiledDown::load(), GemvUp::load(), GemvDown::load(); }
 
@@ -57,19 +79,21 @@ struct Layer {
 
   static void run_gemv(const LayerArgs& args, const Schedule& schedule, Scratch scratch) {
     const int tokens = args.tokens;
-    Slot* slots = scratch.take<Slot>(tokens * Router::kTopK);
+    Choices* choices = scratch.take<Choices>(1);
     uint8_t* h = scratch.take<uint8_t>(2 * tokens * Router::kTopK * kIntermediate);
-    GemvArgs up{args.routing, args.w13, args.x, h, slots, tokens};
+    const int round_pairs = schedule.round_pairs;
+    GemvArgs up{args.routing, args.w13, args.x, h, choices, tokens, round_pairs, args.x_scale};
     up.next_weights = args.w2.data, up.next_stride = Down::kExpertStride;
     up.next_bytes = (Down::kLines - 1) * Down::kLineStride;  // the last line may be shorter than its stride
     GemvUp::run(schedule.up_variant, up, schedule.up_shared_bytes, args);
-    const GemvArgs down{args.routing, args.w2, h, args.out, slots, tokens};
+    const GemvArgs down{args.routing, args.w2, h, args.out, choices, tokens, round_pairs};
     GemvDown::run(schedule.down_variant, down, schedule.down_shared_bytes, args);
   }
 
   static void run_tiles(const LayerArgs& args, const Schedule& schedule, Scratch scratch) {
-    const Plan plan = Route::template allocate<Progress>(args.tokens, scratch);
-    const size_t pairs = plan.tokens * Router::kTopK, h_bytes = pairs * kIntermediate * sizeof(Operand);
+    const Plan plan = Route::allocate(args.tokens, sizeof(Progress) / 4, scratch);
+    const size_t pairs = size_t{Router::kTopK} * plan.tokens,
+                 h_bytes = pairs * kIntermediate * sizeof(Operand);
     auto* progress = reinterpret_cast<Progress*>(plan.progress);
     uint8_t* h = scratch.take<uint8_t>(h_bytes);
 
@@ -80,12 +104,17 @@ struct Layer {
     up.amax_stride = round_up(pairs + kExperts + 1, 2);
     up.amax = scratch.take<bf16>(kQuantized ? up.amax_stride * ceil_div(kIntermediate, kQuantGroup) : 0);
     TileArgs down = up;
-    Route::run(plan, args.routing, args.x, args.w13.input_scale, args);
+    if constexpr (Router::kBatched)
+      Route::run(plan, args.batches, args.x, args.w13.input_scale, args);
+    else
+      Route::run(plan, args.routing, args.x, args.w13.input_scale, args);
 
     up.weights = args.w13, up.stages_in_flight = schedule.up_stages_in_flight;
     up.tiles_taken = &progress->tiles_taken[0], up.guess_first_tile = schedule.guess_first_tile;
-    up.tokens = kQuantized ? plan.quantized : args.x, up.token_of_row = plan.token_of_row;
-    up.token_scales = plan.token_scale, up.row_weights = plan.row_weight;
+    up.tokens = kRoundsTokens ? plan.quantized : args.x;
+    up.capacity = kRoundsTokens ? args.batches.window : args.batches.capacity;
+    up.token_scales = kRoundsTokens ? TokenScales{plan.token_scale, args.batches.window, 1} : args.x_scale;
+    up.token_of_row = plan.token_of_row, up.row_weights = plan.row_weight;
     up.output = h, up.static_output_scale = args.w2.input_scale;
     TiledUp::run(schedule.up_variant, up, args);
 

@@ -87,6 +87,8 @@ def routing(problem: LayerProblem) -> str:
         kTopK=problem.top_k,
         kWeightInput=bool(problem.weight_input),
         kNorm=problem.norm_eps is not None,
+        kBatched=problem.arrival.batched,
+        kFp8Group=problem.arrival.fp8_group,
         kLogits=routing.experts if problem.routing else 0,
         kScoring=f"Scoring::{routing.scoring}",
         kRenormalize=bool(routing.renormalize),

@@ -70,6 +70,8 @@ def compile_source(source: str, library: Path, arch: str = "90a", include: Path 
         # NVIDIA's wheel has cudart in lib, though its nvcc looks in lib64.
         (work / "cuda-lib").symlink_to(nvcc.path.resolve().parent.parent / "lib")
         command = [str(nvcc.path.absolute()), *flags(arch), "-Icsrc", "-Icutlass-include", "-Lcuda-lib"]
+        if nvcc.version >= (13, 0):  # assembles the kernels in parallel, to the same code
+            command.append("-Xptxas=--split-compile=8")
         if include is not None:
             (work / "include").symlink_to(include.absolute())
             command.append("-isystem=include")

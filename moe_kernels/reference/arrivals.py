@@ -23,7 +23,7 @@ def as_chosen(tokens: Batched) -> tuple[torch.Tensor, Chosen]:
         experts, rows = places // window, places % window
     else:
         experts, rows = counted.nonzero().unbind(1)
-    ids, rows = experts.where(counted[experts, rows], -1)[:, None], rows + first
+    ids = experts.where(counted[experts, rows], -1)[:, None]
     scale = None if tokens.x_scale is None else tokens.x_scale[experts, rows]
     rows += experts * tokens.capacity
     ones = torch.ones_like(ids, dtype=torch.float32)

@@ -10,7 +10,7 @@ from torch.nn.functional import linear
 from ..common.torch_internals import is_autocasting
 from ..spec.family import Stacks
 from ..spec.problems import LayerProblem, MatmulProblem
-from ..spec.tokens import Batched, Chosen, Grouped, Scored
+from ..spec.tokens import Batched, Chosen, Grouped, LayerTokens, Scored
 from ..spec.weights import decode
 from .activation import activate
 from .arrivals import as_chosen, widened
@@ -39,9 +39,7 @@ class Layer:
     def describe(self, tokens: int) -> str:
         return "a float32 loop over experts" if self._usual is self._exact else "a loop over experts"
 
-    def __call__(
-        self, tokens: Scored | Chosen | Batched, stacks: Stacks, out: torch.Tensor, workspace: object
-    ) -> None:
+    def __call__(self, tokens: LayerTokens, stacks: Stacks, out: torch.Tensor, workspace: object) -> None:
         """A float32 `out` asks for the exact answer."""
         if isinstance(tokens, Batched):
             rows, tokens = as_chosen(tokens)

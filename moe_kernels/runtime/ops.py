@@ -18,7 +18,7 @@ from ..spec.activation import Activation
 from ..spec.norm import NORM_TENSORS, ExpertNorm
 from ..spec.problems import Options
 from ..spec.routing import ROUTING_TENSORS, Routing
-from ..spec.tokens import Batched, Chosen, Grouped, Scored, arrival_of, check_token_ids
+from ..spec.tokens import Batched, Chosen, Grouped, LayerTokens, Scored, arrival_of, check_token_ids
 from ..spec.weights import ExpertWeights
 from .runner import layer_runner, matmul_runner, matmul_shape
 
@@ -247,7 +247,7 @@ def deliver(result: torch.Tensor, out: torch.Tensor | None) -> torch.Tensor:
 
 
 def call_layer(
-    tokens: Scored | Chosen | Batched,
+    tokens: LayerTokens,
     w13: ExpertWeights,
     w2: ExpertWeights,
     routing: Any,

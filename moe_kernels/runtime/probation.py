@@ -7,7 +7,7 @@ import torch
 from ..common.errors import Declined
 from ..spec.family import Kernel
 from ..spec.problems import LayerProblem
-from ..spec.tokens import Chosen, Scored
+from ..spec.tokens import LayerTokens
 from .seeded import ERROR_BOUNDS, SeededLayer, error_bound
 
 _TESTED = ((9, 0),)  # compute capabilities
@@ -38,7 +38,7 @@ def check(problem: LayerProblem, kernel: Kernel) -> None:
         warnings.warn(f"moe_kernels has no room to check its kernel on this GPU: {problem}", stacklevel=1)
 
 
-def _try(layer: SeededLayer, kernel: Kernel, tokens: Scored | Chosen) -> None:
+def _try(layer: SeededLayer, kernel: Kernel, tokens: LayerTokens) -> None:
     expected = layer.expected(tokens)
     bound = ERROR_BOUNDS["fp4"] if getattr(kernel, "rounds_to_fp4", False) else error_bound(layer.problem)
     try:

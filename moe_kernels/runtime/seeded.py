@@ -7,6 +7,7 @@ import torch
 
 from .. import reference
 from ..common.errors import Declined
+from ..common.memory import ceil_div
 from ..formats.base import CHECKPOINT
 from ..formats.fragments import FP8_LAYOUT
 from ..formats.scales import Scaling
@@ -15,7 +16,7 @@ from ..spec.family import Kernel
 from ..spec.norm import ExpertNorm
 from ..spec.problems import LayerProblem
 from ..spec.projection import Projection
-from ..spec.tokens import Chosen, Scored
+from ..spec.tokens import FP8, Batched, Chosen, LayerTokens, Scored
 from ..spec.weights import ExpertWeights, allocate, repack
 
 # The most relative error that a right layer shows, by what its activations are rounded to.
@@ -60,14 +61,19 @@ class SeededLayer:
         self.weights = [seeded_weights(spec, problem.device, distinct) for spec in (problem.w13, problem.w2)]
         self._norm = None if problem.norm_eps is None else ExpertNorm(problem.norm_eps)
 
-    def tokens(self, count: int, popularity: torch.Tensor | float = 0.0) -> Scored | Chosen:
-        """`popularity` is added to the logits. A shard holds the first of the experts."""
+    def tokens(self, count: int, popularity: torch.Tensor | float = 0.0) -> LayerTokens:
+        """`popularity` is added to the logits. A shard holds the first of the experts. Batches are full."""
         problem, routing, local = self.problem, self.problem.routing, self.problem.w2.experts
         with problem.device:
-            x = _normal(count, problem.w2.n).to(problem.dtype)
+            if problem.arrival.batched:
+                (x, scale), counts = self._rows(local, count), torch.full((local,), count)
+                batched = Batched(x, counts, norm=self._norm, x_scale=scale)
+                batched.flatten(problem)
+                return batched
+            x, scale = self._rows(count)
             ids = torch.randint(local, (count, problem.top_k), dtype=torch.int32)
             if routing is None:
-                return Chosen(x, None, _normal(*ids.shape).softmax(1), ids, norm=self._norm)
+                return Chosen(x, None, _normal(*ids.shape).softmax(1), ids, norm=self._norm, x_scale=scale)
             experts = routing.experts
             tokens = Scored(x, None, _normal(count, experts) + popularity, norm=self._norm)
             if experts != local:
@@ -80,12 +86,19 @@ class SeededLayer:
                 tokens.table, tokens.token_ids = ids % experts, torch.randperm(count)
             return tokens
 
-    def expected(self, tokens: Scored | Chosen) -> torch.Tensor:
+    def _rows(self, *leading: int) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """And their scales, if they arrive in fp8."""
+        hidden, group = self.problem.w2.n, self.problem.arrival.fp8_group
+        if not group:
+            return _normal(*leading, hidden).to(self.problem.dtype), None
+        return _normal(*leading, hidden).to(FP8), (0.3 * _normal(*leading, ceil_div(hidden, group))).exp()
+
+    def expected(self, tokens: LayerTokens) -> torch.Tensor:
         out = torch.empty_like(tokens.x, dtype=torch.float32)
         reference.FAMILY.kernels[LayerProblem](self.problem)(tokens, self.weights, out, None)
         return out
 
-    def _is_decided(self, tokens: Scored | Chosen) -> torch.Tensor | bool:
+    def _is_decided(self, tokens: LayerTokens) -> torch.Tensor | bool:
         """For each token, whether its experts are too far ahead for a rounding to choose others."""
         if not isinstance(tokens, Scored):
             return True
@@ -94,9 +107,9 @@ class SeededLayer:
         first, second = (choices(self.problem, each)[1].view(len(nudge), -1).sort().values for each in nudged)
         return (first == second).all(1)
 
-    def check(self, kernel: Kernel, tokens: Scored | Chosen, expected: torch.Tensor, bound: float) -> None:
+    def check(self, kernel: Kernel, tokens: LayerTokens, expected: torch.Tensor, bound: float) -> None:
         """Row by row, so that one wrong row cannot hide among many."""
-        out = torch.full_like(tokens.x, math.nan)
+        out = torch.full_like(tokens.x, math.nan, dtype=self.problem.dtype)
         kernel(tokens, self.weights, out, None)
         norms = expected.norm(dim=1)
         errors = (out - expected).norm(dim=1) / norms.clamp(min=norms.mean()).clamp(min=1e-30)

@@ -77,9 +77,7 @@ def arrival_of(x: torch.Tensor, x_scale: torch.Tensor | None, *, batched: bool =
 
 
 @dataclass(slots=True)
-class LayerTokens(Tokens):
-    """What a whole layer takes."""
-
+class _ForLayer(Tokens):
     norm: ExpertNorm | None = dataclasses.field(default=None, kw_only=True)  # if the problem has a `norm_eps`
     # float32 [rows, groups] with any strides, if the problem has an `fp8_group`; `arrival_of` has checked it.
     x_scale: torch.Tensor | None = dataclasses.field(default=None, kw_only=True)
@@ -95,7 +93,7 @@ class LayerTokens(Tokens):
 
 
 @dataclass(slots=True)
-class Routed(LayerTokens):
+class Routed(_ForLayer):
     """Each row goes to `top_k` experts. An id outside `expert_map` (without one, outside the local
     experts), or one that maps outside the local experts, adds nothing whatever its weight."""
 
@@ -219,15 +217,15 @@ class Chosen(Routed):
 
 
 @dataclass(slots=True)
-class Batched(LayerTokens):
+class Batched(_ForLayer):
     """Each expert has `capacity` rows of `x`, and of `x_scale [E, capacity, groups]`. Only the first `counts`
     of them are read, and only those of the result are written."""
 
     counts: torch.Tensor  # int32 [E], of any value
     expected_rows: int | None = None  # of an average expert
     capacity: int = 0
-    first: int = 0  # a chunk serves `window` rows of each expert, from this one on
-    window: int = 0
+    first: int = 0  # a chunk's tensors start at this row of the first expert,
+    window: int = 0  # and it serves so many rows of each
 
     def flatten(self, problem: LayerProblem) -> torch.Size:
         (experts, hidden, _), device, hint = problem.w2.shape, problem.device, self.expected_rows
@@ -256,13 +254,21 @@ class Batched(LayerTokens):
         """The first is as large as may be, since the later ones are mostly empty."""
         step = most // len(self.counts)
         for first in range(0, self.capacity, step):
-            yield dataclasses.replace(self, first=first, window=min(step, self.capacity - first)), out
+            scale, window = (
+                None if self.x_scale is None else self.x_scale[:, first:],
+                min(step, self.capacity - first),
+            )
+            part = dataclasses.replace(self, x=self.x[first:], x_scale=scale, first=first, window=window)
+            yield part, out[first:]
 
     @property
     def mean_rows(self) -> int:
         """Of an expert in this window. Without a hint, a guess that is not slow for any count."""
         rows = _UNHINTED_ROWS if self.expected_rows is None else self.expected_rows - self.first
         return max(1, min(rows, self.window))
+
+
+LayerTokens = Scored | Chosen | Batched
 
 
 @dataclass(slots=True)

@@ -9,9 +9,12 @@ import triton.language as tl
 
 from ..common.memory import ceil_div
 from ..spec.activation import Activation
+from ..spec.problems import FP8_GROUP
 from ..spec.projection import Projection
+from ..spec.tokens import FP8
 from ..spec.weights import ExpertWeights
 from .activation import activate, activate_gated
+from .batches import BATCHES, Batches, capacity_of, find_batch
 from .chip import Chip
 from .launch import Launch, as_constant, follow_predecessor
 from .mainloop import multiply
@@ -39,10 +42,12 @@ class Matrices(NamedTuple):
     interleaved: bool
     block_rows: int  # the rows and columns under one block scale; N and K if there are none
     block_columns: int
-    precision: str  # tl.dot's; "tf32" also widens both operands to float32
+    operand: str  # the type that is multiplied: "float32", or that of the "tokens" or of the "result"
+    precision: str  # tl.dot's
     sums_in_steps: bool
     scaled_steps: bool  # block scales multiply the sum of each step, and not the weights
     span: int  # no step crosses a multiple of these columns
+    token_groups: str  # what the scales of fp8 tokens multiply if they change along K: "steps" or "columns"
 
 
 @triton.jit
@@ -72,22 +77,92 @@ def _split_gate_and_up(sums: tl.tensor, W: tl.constexpr) -> tuple[tl.tensor, tl.
     return sums.reshape(TOKENS, CHANNELS, 2).split()
 
 
-@triton.jit(do_not_specialize=["entries"])
-def _grouped_gemm(
+@triton.jit
+def _columns(part: tl.tensor, ACTIVATION: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
+    """Those of the result that this part of N gives."""
+    COLUMNS: tl.constexpr = TILE.rows // 2 if ACTIVATION.gated else TILE.rows
+    return part * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+
+
+@triton.jit
+def _tile(
     tokens: tl.tensor,
     token_scales: tl.tensor,
     pair_weights: tl.tensor,
+    out: tl.tensor,
+    live: tl.tensor,
+    group_stride: tl.tensor,
     data: tl.tensor,
     block_scales: tl.tensor,
     zero_points: tl.tensor,
     row_scales: tl.tensor,
     bias: tl.tensor,
+    expert: tl.tensor,
+    part: tl.tensor,
+    ROW_SCALES: tl.constexpr,
+    W: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """The first four hold a pointer for each of the tile's tokens, of which only the `live` ones count."""
+    RESULT: tl.constexpr = out.dtype.element_ty
+    OPERAND: tl.constexpr = (
+        tl.float32 if W.operand == "float32" else RESULT if W.operand == "result" else tokens.dtype.element_ty
+    )
+    row, real = _weight_rows(part, W, ACTIVATION.gated, TILE.rows)
+    scales = block_scales
+    if block_scales is not None:
+        GRID_ROWS: tl.constexpr = (W.n + W.block_rows - 1) // W.block_rows
+        GRID_COLUMNS: tl.constexpr = (W.k + W.block_columns - 1) // W.block_columns
+        first_block = (expert * GRID_ROWS + row // W.block_rows) * GRID_COLUMNS
+        scales = block_scales + first_block
+        if zero_points is not None:
+            zero_points += first_block
+    rows = data + expert * W.expert_stride + row.to(tl.int64) * W.row_stride
+    sums = multiply(
+        tokens, token_scales, group_stride, live, rows, scales, zero_points, real, W, TILE, OPERAND
+    )
+
+    if row_scales is not None:  # one for the expert, one for each half, or one for each row
+        index = row % ROW_SCALES if W.interleaved else row // (W.n // ROW_SCALES)
+        sums *= tl.load(row_scales + expert * ROW_SCALES + index, real, 0.0)[None, :]
+    if token_scales is not None and not W.token_groups:
+        sums *= tl.load(token_scales, live, 0.0)[:, None]
+    if pair_weights is not None:
+        sums *= tl.load(pair_weights, live, 0.0)[:, None]
+    if bias is not None:
+        sums += widen(tl.load(bias + expert * W.n + row, real, 0.0))[None, :]
+    if ACTIVATION.gated:
+        gate, up = _split_gate_and_up(sums, W)
+        result = activate_gated(gate, up, ACTIVATION)
+    else:
+        result = activate(sums, ACTIVATION)
+    column = _columns(part, ACTIVATION, TILE)
+    tl.store(
+        out[:, None] + column,
+        narrow(result, RESULT),
+        live[:, None] & (column < W.n // (1 + ACTIVATION.gated)),
+    )
+
+
+@triton.jit(do_not_specialize=["entries", "scale_stride", "group_stride"])
+def _grouped_gemm(
+    tokens: tl.tensor,
+    token_scales: tl.tensor,
+    pair_weights: tl.tensor,
     out: tl.tensor,
     table: tl.tensor,
     order: tl.tensor,
     entries: int,
+    scale_stride: int,
+    group_stride: int,
     TOKEN_STRIDE: tl.constexpr,
     GATHER: tl.constexpr,
+    data: tl.tensor,
+    block_scales: tl.tensor,
+    zero_points: tl.tensor,
+    row_scales: tl.tensor,
+    bias: tl.tensor,
     ROW_SCALES: tl.constexpr,
     W: tl.constexpr,
     ACTIVATION: tl.constexpr,
@@ -96,7 +171,6 @@ def _grouped_gemm(
 ) -> None:
     PARTS: tl.constexpr = (W.n + TILE.rows - 1) // TILE.rows
     WIDTH: tl.constexpr = W.n // 2 if ACTIVATION.gated else W.n
-    COLUMNS: tl.constexpr = TILE.rows // 2 if ACTIVATION.gated else TILE.rows
     band_start = tl.program_id(0) // (_BAND * PARTS) * _BAND
     band_height = tl.minimum(entries - band_start, _BAND)
     in_band = tl.program_id(0) % (_BAND * PARTS)
@@ -117,60 +191,97 @@ def _grouped_gemm(
         source = (pair // GATHER).to(tl.int64)
     elif order is not None:
         target = tl.load(order + position, live, 0).to(tl.int64)
-    column = part * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    out += target * WIDTH
     if order is None and expert == W.experts:  # rows after the last group
-        zeros = narrow(tl.zeros((live.shape[0], COLUMNS), tl.float32), out.dtype.element_ty)
-        tl.store(out + target[:, None] * WIDTH + column, zeros, live[:, None] & (column < WIDTH))
+        column = _columns(part, ACTIVATION, TILE)
+        zeros = narrow(tl.zeros((TILE.tokens, column.shape[1]), tl.float32), out.dtype.element_ty)
+        tl.store(out[:, None] + column, zeros, live[:, None] & (column < WIDTH))
         return
 
-    row, real = _weight_rows(part, W, ACTIVATION.gated, TILE.rows)
-    scales = block_scales
-    if block_scales is not None:
-        GRID_ROWS: tl.constexpr = (W.n + W.block_rows - 1) // W.block_rows
-        GRID_COLUMNS: tl.constexpr = (W.k + W.block_columns - 1) // W.block_columns
-        first_block = (expert * GRID_ROWS + row // W.block_rows) * GRID_COLUMNS
-        scales = block_scales + first_block
-        if zero_points is not None:
-            zero_points += first_block
-    rows = data + expert * W.expert_stride + row.to(tl.int64) * W.row_stride
-    sums = multiply(tokens + source * TOKEN_STRIDE, live, rows, scales, zero_points, real, W, TILE)
-
-    if row_scales is not None:  # one for the expert, one for each half, or one for each row
-        index = row % ROW_SCALES if W.interleaved else row // (W.n // ROW_SCALES)
-        sums *= tl.load(row_scales + expert * ROW_SCALES + index, real, 0.0)[None, :]
     if token_scales is not None:
-        sums *= tl.load(token_scales + source, live, 0.0)[:, None]
+        token_scales += source * scale_stride
     if pair_weights is not None:
-        sums *= tl.load(pair_weights + pair, live, 0.0)[:, None]
-    if bias is not None:
-        sums += widen(tl.load(bias + expert * W.n + row, real, 0.0))[None, :]
-    if ACTIVATION.gated:
-        gate, up = _split_gate_and_up(sums, W)
-        result = activate_gated(gate, up, ACTIVATION)
-    else:
-        result = activate(sums, ACTIVATION)
-    result = narrow(result, out.dtype.element_ty)
-    tl.store(out + target[:, None] * WIDTH + column, result, live[:, None] & (column < WIDTH))
+        pair_weights += pair
+    _tile(
+        tokens + source * TOKEN_STRIDE, token_scales, pair_weights, out, live, group_stride,
+        data, block_scales, zero_points, row_scales, bias, expert, part, ROW_SCALES, W, ACTIVATION, TILE,
+    )  # fmt: skip
+
+
+@triton.jit(
+    do_not_specialize=[*BATCHES, "capacity", "out_capacity", "expert_stride", "scale_stride", "group_stride"]
+)
+def _batched_gemm(
+    tokens: tl.tensor,
+    token_scales: tl.tensor,
+    out: tl.tensor,
+    counts: tl.tensor,
+    skipped: int,
+    window: int,
+    lanes: int,
+    capacity: int,
+    out_capacity: int,
+    expert_stride: int,
+    scale_stride: int,
+    group_stride: int,
+    TOKEN_STRIDE: tl.constexpr,
+    data: tl.tensor,
+    block_scales: tl.tensor,
+    zero_points: tl.tensor,
+    row_scales: tl.tensor,
+    bias: tl.tensor,
+    ROW_SCALES: tl.constexpr,
+    W: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    TILE: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    PARTS: tl.constexpr = (W.n + TILE.rows - 1) // TILE.rows
+    WIDTH: tl.constexpr = W.n // 2 if ACTIVATION.gated else W.n
+    follow_predecessor(CHAINED)
+    expert, first, count = find_batch(counts, skipped, window, lanes, PARTS, TILE.tokens)
+    part = tl.program_id(0) // lanes % PARTS
+    while first < count:
+        row = first + tl.arange(0, TILE.tokens)
+        scales = token_scales
+        if token_scales is not None:
+            scales = token_scales + expert * expert_stride + row.to(tl.int64) * scale_stride
+        _tile(
+            tokens + (expert * capacity + row) * TOKEN_STRIDE, scales, None,
+            out + (expert * out_capacity + row) * WIDTH, row < count, group_stride,
+            data, block_scales, zero_points, row_scales, bias, expert, part, ROW_SCALES, W, ACTIVATION, TILE,
+        )  # fmt: skip
+        first += lanes * TILE.tokens
 
 
 class Gemm:
-    """One stack of weights and its activation, for tokens of one dtype on one chip."""
+    """One stack of weights and its activation on one chip. Tokens have `dtype`, or else an `fp8_group`."""
 
-    def __init__(self, spec: Projection, activation: Activation, dtype: torch.dtype, chip: Chip) -> None:
+    def __init__(
+        self, spec: Projection, activation: Activation, dtype: torch.dtype, chip: Chip, fp8_group: int = 0
+    ) -> None:
         self.activation, self.chip = as_constant(activation), chip
-        format = spec.traits
-        # Such scales exceed fp16's range. tf32 holds both operands exactly.
-        widened = format.group_scale == "e8m0" and dtype == torch.float16
-        operand = torch.float32 if widened else dtype
+        format, operand, precision = spec.traits, dtype, "ieee"
+        if format.group_scale == "e8m0" and dtype == torch.float16:
+            operand, precision = (
+                torch.float32,
+                "tf32",
+            )  # such scales exceed fp16's range; tf32 holds both exactly
+        token_groups, span = "steps" * (0 < fp8_group < spec.k), scaled_span(spec, operand) or spec.k
+        if token_groups and span < spec.k and span % FP8_GROUP and FP8_GROUP % span:  # a step would cross one
+            operand, precision, token_groups = torch.float32, "ieee", "columns"
+        kind = "float32" if operand == torch.float32 else "result" if fp8_group and dtype != FP8 else "tokens"
+
         block = (1, spec.group) if format.group_scale else spec.block or (spec.n, spec.k)
         codes = format.codes, format.packing, format.zero_point, format.group_scale or ""
         layout = *spec.shape, *spec.strides, spec.interleaved, min(block[0], spec.n), min(block[1], spec.k)
-        precision = "tf32" if widened else "ieee"
-        span = scaled_span(spec, operand)
-        steps = sums_in_steps(spec, operand), span is not None, span or spec.k
-        self.matrices = Matrices._make((*codes, *layout, precision, *steps))
-        self.tallest = functools.partial(tallest_tile, spec, operand, chip)
-        self.tile = functools.lru_cache(1024)(functools.partial(choose_tile, spec, operand, chip))
+        scaled, by_steps = scaled_span(spec, operand), token_groups == "steps"
+        steps = sums_in_steps(spec, operand, by_steps), scaled is not None, scaled or spec.k, token_groups
+        self.matrices = Matrices._make((*codes, *layout, kind, precision, *steps))
+        self.tallest = functools.partial(tallest_tile, spec, operand, chip, token_groups=by_steps)
+        self.tile = functools.lru_cache(1024)(
+            functools.partial(choose_tile, spec, operand, chip, token_groups=by_steps)
+        )
 
     def launch(
         self,
@@ -190,25 +301,37 @@ class Gemm:
         With an `order` it is written to row `order[i]`; or, if `gather` gives the slots of a token, read
         from row `order[i] // gather` and multiplied by `pair_weights[order[i]]`.
         """
-        blocked = self.matrices.group_scale or weights.block is not None
-        block_scales, row_scales = (weights.scale, weights.global_scale) if blocked else (None, weights.scale)
-        matrices = self._readable(weights.data), self._readable(block_scales), weights.zero_point, row_scales
-        tensors = tokens, token_scales, pair_weights, *matrices, weights.bias, out, table, order
+        strides = (0, 0) if token_scales is None else token_scales.stride()
+        tensors = self._readable(tokens), token_scales, pair_weights, out, table, order
         token_stride = self.matrices.k if token_scales is None else tokens.stride(0)
-        scales_each = 0 if row_scales is None else row_scales.numel() // self.matrices.experts
-        arguments = (
-            *tensors,
-            len(table),
-            token_stride,
-            gather,
-            scales_each,
-            self.matrices,
-            self.activation,
-            tile,
-        )
+        arguments = *tensors, len(table), *strides, token_stride, gather, *self._weights(weights, tile)
         programs = len(table) * ceil_div(self.matrices.n, tile.rows)
         return Launch(_grouped_gemm, programs, arguments, tile.warps, tile.stages)
 
+    def launch_batched(
+        self,
+        tile: Tile,
+        batches: Batches,
+        tokens: torch.Tensor,
+        token_scales: torch.Tensor | None,
+        weights: ExpertWeights,
+        out: torch.Tensor,
+    ) -> Launch:
+        """The tensors are `[E, window, columns]`."""
+        programs, placed = batches.arguments(ceil_div(self.matrices.n, tile.rows), tile.tokens, self.chip)
+        strides = (0, 0, 0) if token_scales is None else token_scales.stride()
+        sizes = capacity_of(tokens), capacity_of(out), *strides, tokens.stride(1)
+        arguments = self._readable(tokens), token_scales, out, *placed, *sizes, *self._weights(weights, tile)
+        return Launch(_batched_gemm, programs, arguments, tile.warps, tile.stages)
+
+    def _weights(self, weights: ExpertWeights, tile: Tile) -> tuple[object, ...]:
+        """The arguments with which both kernels end."""
+        blocked = self.matrices.group_scale or weights.block is not None
+        block_scales, row_scales = (weights.scale, weights.global_scale) if blocked else (None, weights.scale)
+        matrices = self._readable(weights.data), self._readable(block_scales), weights.zero_point, row_scales
+        scales_each = 0 if row_scales is None else row_scales.numel() // self.matrices.experts
+        return *matrices, weights.bias, scales_each, self.matrices, self.activation, tile
+
     def _readable(self, tensor: torch.Tensor | None) -> torch.Tensor | None:
-        foreign = tensor is not None and tensor.dtype == torch.float8_e4m3fn and not self.chip.has_fp8
+        foreign = tensor is not None and tensor.dtype == FP8 and not self.chip.has_fp8
         return tensor.view(torch.uint8) if tensor is not None and foreign else tensor

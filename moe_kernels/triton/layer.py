@@ -1,7 +1,10 @@
-"""The layer: choose, sort, up, down and combine, with a rounding pass before each GEMM on 8-bit rows."""
+"""The layer: choose, sort, up, down and combine, with a rounding pass before each GEMM on 8-bit rows.
+
+Batched rows need only up and down.
+"""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,10 +15,10 @@ from ..spec.activation import IDENTITY
 from ..spec.family import Stacks
 from ..spec.problems import LayerProblem
 from ..spec.projection import Projection
-from ..spec.tokens import Chosen, Scored
-from ..spec.workspace import workspace_bytes
+from ..spec.tokens import Batched, LayerTokens
+from .batches import Batches
 from .chip import Chip
-from .combine import combine
+from .combine import combine, norm_batches
 from .gemm import Gemm
 from .launch import Launch
 from .plan import ENTRY, sort_pairs, table_entries
@@ -55,12 +58,32 @@ def _input_dtype(problem: LayerProblem, weights: Projection, chip: Chip) -> torc
     return torch.int8 if precision == "int8" and weights.k <= _MAX_INT8_COLUMNS else problem.dtype
 
 
+Part = tuple[torch.dtype, int, int]  # of the scratch: a matrix
+
+
+def _carve(parts: Sequence[Part], memory: Memory, device: torch.device) -> list[torch.Tensor]:
+    """From `memory`, if it is large enough."""
+    *starts, needed = _starts(parts)
+    if memory is None or needed > len(memory):
+        memory = torch.empty(needed, dtype=torch.uint8, device=device)
+    typed = {dtype: memory[:needed].view(dtype) for dtype in {part[0] for part in parts}}
+    views = zip(parts, (memory.storage_offset() + start for start in starts), strict=True)
+    return [typed[t].as_strided((m, n), (n, 1), at // t.itemsize) for (t, m, n), at in views]
+
+
+def _starts(parts: Sequence[Part]) -> list[int]:
+    """And the end of the last."""
+    sizes = (ceil_div(kind.itemsize * rows * n, _ALIGNMENT) * _ALIGNMENT for kind, rows, n in parts)
+    return list(itertools.accumulate(sizes, initial=0))
+
+
 class Layer:
     def __init__(self, problem: LayerProblem, chip: Chip) -> None:
         self.problem, self.chip = problem, chip
         self.up_dtype, self.down_dtype = (_input_dtype(problem, w, chip) for w in (problem.w13, problem.w2))
-        self.up = Gemm(problem.w13, problem.activation, self.up_dtype, chip)
+        self.up = Gemm(problem.w13, problem.activation, self.up_dtype, chip, problem.arrival.fp8_group)
         self.down = Gemm(problem.w2, IDENTITY, self.down_dtype, chip)
+        self._rounds_tokens = self.up_dtype != problem.dtype and not problem.arrival.fp8_group
 
     def describe(self, tokens: int) -> str:
         routing = self.problem.routing
@@ -68,7 +91,7 @@ class Layer:
         up, down = dtype_name(self.up_dtype), dtype_name(self.down_dtype)
         return f"up {schedule.up.describe()} on {up}, down {schedule.down.describe()} on {down}"
 
-    def __call__(self, tokens: Scored | Chosen, stacks: Stacks, out: torch.Tensor, workspace: Memory) -> None:
+    def __call__(self, tokens: LayerTokens, stacks: Stacks, out: torch.Tensor, workspace: Memory) -> None:
         for launch in self.launches(tokens, stacks, out, workspace):
             launch.run(self.chip)
 
@@ -95,22 +118,19 @@ class Layer:
             (problem.dtype, pairs, problem.w2.k),
             (problem.dtype, pairs, problem.w2.n),
         )
-        sizes = (ceil_div(kind.itemsize * rows * n, _ALIGNMENT) * _ALIGNMENT for kind, rows, n in parts)
-        *starts, needed = itertools.accumulate(sizes, initial=0)
-        promised = workspace_bytes(problem.w13, problem.w2, tokens, problem.top_k)
-        bound = promised if memory is None else len(memory)
-        if needed > bound and tokens > 1:
-            return None
-        if memory is None or needed > bound:
-            memory = torch.empty(needed, dtype=torch.uint8, device=problem.device)
-        typed = {dtype: memory[:needed].view(dtype) for dtype in {torch.int32, torch.float32, problem.dtype}}
-        offsets = (memory.storage_offset() + start for start in starts)
-        views = zip(parts, offsets, strict=True)
-        return Scratch(*(typed[t].as_strided((m, n), (n, 1), at // t.itemsize) for (t, m, n), at in views))
+        bound = problem.scratch_bytes(tokens) if memory is None else len(memory)
+        return (
+            None
+            if tokens > 1 and _starts(parts)[-1] > bound
+            else Scratch(*_carve(parts, memory, problem.device))
+        )
 
     def launches(
-        self, tokens: Scored | Chosen, stacks: Stacks, out: torch.Tensor, workspace: Memory = None
+        self, tokens: LayerTokens, stacks: Stacks, out: torch.Tensor, workspace: Memory = None
     ) -> Iterator[Launch]:
+        if isinstance(tokens, Batched):
+            yield from self._batched_launches(tokens, stacks, out, workspace)
+            return
         problem, chip, experts, (w13, w2) = self.problem, self.chip, self.problem.w2.experts, stacks
         schedule = self._schedule(len(out), experts if tokens.expert_map is None else len(tokens.expert_map))
         if (scratch := self._scratch(len(out), schedule.entries, workspace)) is None:
@@ -125,9 +145,9 @@ class Layer:
         else:
             yield choose(problem, tokens, Choice(ids, weights, order, table), chip)
 
-        x = tokens.x
-        if self.up_dtype != problem.dtype:
-            x = outputs.view(-1).view(self.up_dtype)[: x.numel()].view(x.shape)
+        x, x_scale = tokens.x, tokens.x_scale
+        if self._rounds_tokens:
+            x, x_scale = outputs.view(-1).view(self.up_dtype)[: x.numel()].view(x.shape), scales
             # A static scale describes the weighted token, but tokens are rounded before they are weighted.
             yield quantize(tokens.x, None if problem.weight_input else w13.input_scale, x, scales, chip)
         yield self.up.launch(
@@ -138,7 +158,7 @@ class Layer:
             table,
             order=order,
             gather=problem.top_k,
-            token_scales=scales if self.up_dtype != problem.dtype else None,
+            token_scales=x_scale,
             pair_weights=weights if problem.weight_input else None,
         )
 
@@ -151,3 +171,40 @@ class Layer:
         yield combine(
             outputs, ids, None if problem.weight_input else weights, out, experts, tokens.norm, chip
         )
+
+    def _batched_launches(
+        self, tokens: Batched, stacks: Stacks, out: torch.Tensor, workspace: Memory
+    ) -> Iterator[Launch]:
+        problem, chip, (w13, w2), (experts, hidden, width) = (
+            self.problem,
+            self.chip,
+            stacks,
+            self.problem.w2.shape,
+        )
+        batches, rows = (
+            Batches(tokens.counts, tokens.first, tokens.window, tokens.mean_rows),
+            experts * tokens.window,
+        )
+        up, down, *_ = self._schedule(experts * tokens.mean_rows, experts)
+        parts = (
+            (torch.float32, rows, 1),
+            (problem.dtype, rows, width),
+            (self.up_dtype, rows * self._rounds_tokens, hidden),
+        )
+        scales, h, rounded = (
+            part.unflatten(0, (experts, -1)) for part in _carve(parts, workspace, problem.device)
+        )
+        shape, strides = (experts, tokens.window, hidden), (tokens.capacity * hidden, hidden, 1)
+        x, x_scale, out = tokens.x.as_strided(shape, strides), tokens.x_scale, out.as_strided(shape, strides)
+
+        if self._rounds_tokens:
+            yield quantize(x, w13.input_scale, rounded, scales, chip, batches)
+            x, x_scale = rounded, scales
+        yield self.up.launch_batched(up, batches, x, x_scale, w13, h)
+        if rounds_h := self.down_dtype != problem.dtype:
+            yield quantize(h, w2.input_scale, h.view(self.down_dtype), scales, chip, batches)
+        yield self.down.launch_batched(
+            down, batches, h.view(self.down_dtype), scales if rounds_h else None, w2, out
+        )
+        if tokens.norm is not None:
+            yield norm_batches(out, tokens.norm, batches, chip)

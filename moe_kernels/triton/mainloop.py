@@ -3,9 +3,11 @@
 import triton
 import triton.language as tl
 
+from ..spec.problems import FP8_GROUP
 from .decode import E2M1_IN_E4M3, decode, sum_scales
-from .numerics import dot, widen
+from .numerics import dot, narrow, widen
 
+_FP8_GROUP = tl.constexpr(FP8_GROUP)
 _E4M3_INTEGERS = tl.constexpr(16)  # it holds every integer up to this
 
 
@@ -45,9 +47,21 @@ def _bounds(
 
 
 @triton.jit
+def _group_scale(
+    token_scales: tl.tensor, stride: tl.tensor, live: tl.tensor, column: tl.tensor, W: tl.constexpr
+) -> tl.tensor:
+    """Of fp8 tokens at this column, or at their last."""
+    return tl.load(
+        token_scales + tl.minimum(column, W.k - 1) // _FP8_GROUP * tl.cast(stride, tl.int64), live, 0.0
+    )
+
+
+@triton.jit
 def _subtract_excess(
     sums: tl.tensor,
     tokens: tl.tensor,
+    token_scales: tl.tensor,
+    group_stride: tl.tensor,
     live: tl.tensor,
     scales: tl.tensor,
     zero_points: tl.tensor,
@@ -60,6 +74,8 @@ def _subtract_excess(
     for step in range(W.k // W.span * SPAN_STEPS):
         start, end = _bounds(step, W, DEPTH, 1)
         total = tl.sum(widen(_load_columns(tokens, live, start, end, 1, DEPTH, True)), 1)
+        if W.token_groups:
+            total *= _group_scale(token_scales, group_stride, live, start, W)
         excess = tl.load(zero_points + step // SPAN_STEPS, real, 0).to(tl.float32) - _E4M3_INTEGERS
         scale = sum_scales(tl.load(scales + step // SPAN_STEPS, real, 0.0), W)
         sums -= (tl.maximum(excess, 0.0) * scale)[:, None] * total[None, :]
@@ -69,6 +85,8 @@ def _subtract_excess(
 @triton.jit
 def multiply(
     tokens: tl.tensor,
+    token_scales: tl.tensor,
+    group_stride: tl.tensor,
     live: tl.tensor,
     data: tl.tensor,
     scales: tl.tensor,
@@ -76,10 +94,14 @@ def multiply(
     real: tl.tensor,
     W: tl.constexpr,
     TILE: tl.constexpr,
+    DTYPE: tl.constexpr,
 ) -> tl.tensor:
-    """Sums `[tokens, rows]` over K. The arguments point to the start of each row; `live` and `real` mask."""
+    """Sums `[tokens, rows]` over K, of operands in `DTYPE`.
+
+    The arguments point to the start of each row; `live` and `real` mask. It applies `token_scales` only if
+    there are `W.token_groups`.
+    """
     DEPTH: tl.constexpr = TILE.depth
-    DTYPE: tl.constexpr = tl.float32 if W.precision == "tf32" else tokens.dtype.element_ty
     PRECISION: tl.constexpr = W.precision
     SPAN_STEPS: tl.constexpr = (W.span + DEPTH - 1) // DEPTH
     STEPS: tl.constexpr = W.k // W.span * SPAN_STEPS + (W.k % W.span + DEPTH - 1) // DEPTH
@@ -96,9 +118,14 @@ def multiply(
         if zero_points is not None:
             zero = tl.load(zero_points, real, 0)
             highest = zero
+    if W.token_groups == "steps":
+        token_scale = tl.load(token_scales, live, 0.0)
     for step in range(STEPS):
         start, end = _bounds(step, W, DEPTH, 1)
         x = _load_columns(tokens, live, start, end, 1, DEPTH, RAGGED)
+        if W.token_groups == "columns":
+            columns = start + tl.arange(0, DEPTH)[None, :]
+            x = widen(x) * _group_scale(token_scales[:, None], group_stride, live[:, None], columns, W)
         start, end = _bounds(step, W, DEPTH, W.packing)
         w = _load_columns(data, real, start, end, W.column_stride, DEPTH // W.packing, RAGGED)
         if scales is not None and not W.scaled_steps:
@@ -117,18 +144,26 @@ def multiply(
         else:
             w = decode(w, None, None, W, DTYPE)
         if x.dtype != DTYPE:
-            x = widen(x)
+            x = narrow(widen(x), DTYPE)
 
-        if W.scaled_steps:
-            # Triton does not prefetch what no dot reads, so the next scale is loaded a step early.
-            group = tl.minimum(step + 1, STEPS - 1) // SPAN_STEPS
-            upcoming = tl.load(scales + group, real, 0.0)
-            if zero_points is not None:
-                zero = tl.load(zero_points + group, real, 0)
-            sums += dot(w, x, None, PRECISION) * sum_scales(scale, W)[:, None]
-            scale = upcoming
-        elif W.sums_in_steps:
-            sums += dot(w, x, None, PRECISION)
+        if W.sums_in_steps:
+            # Triton does not prefetch what no dot reads, so the next scales are loaded a step early.
+            if W.scaled_steps:
+                group = tl.minimum(step + 1, STEPS - 1) // SPAN_STEPS
+                upcoming = tl.load(scales + group, real, 0.0)
+                if zero_points is not None:
+                    zero = tl.load(zero_points + group, real, 0)
+            if W.token_groups == "steps":
+                start, end = _bounds(step + 1, W, DEPTH, 1)
+                upcoming_token_scale = _group_scale(token_scales, group_stride, live, start, W)
+            partial = dot(w, x, None, PRECISION)
+            if W.token_groups == "steps":
+                partial *= token_scale[None, :]
+                token_scale = upcoming_token_scale
+            if W.scaled_steps:
+                partial *= sum_scales(scale, W)[:, None]
+                scale = upcoming
+            sums += partial
         elif TILE.weights_first:
             sums = dot(w, x, sums, PRECISION)
         else:
@@ -136,7 +171,9 @@ def multiply(
 
     if CLAMPED:  # noqa: SIM102 (the first is settled while compiling)
         if tl.max(highest) > _E4M3_INTEGERS:
-            sums = _subtract_excess(sums, tokens, live, scales, zero_points, real, W)
+            sums = _subtract_excess(
+                sums, tokens, token_scales, group_stride, live, scales, zero_points, real, W
+            )
     if W.codes == "e2m1" and DTYPE.is_fp8():
         sums *= 1 / E2M1_IN_E4M3
     return (tl.trans(sums) if TILE.weights_first else sums).to(tl.float32)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 from ..common.memory import ceil_div, ceil_power_of_2
+from ..spec.problems import FP8_GROUP
 from ..spec.projection import Projection
 from .chip import Chip
 
@@ -42,12 +43,15 @@ def busy_tiles(pairs: int, experts: int, tokens: int) -> int:
     return max(min(pairs, experts), pairs // tokens)
 
 
-def tallest_tile(weights: Projection, operand: torch.dtype, chip: Chip, load: float) -> int:
+def tallest_tile(
+    weights: Projection, operand: torch.dtype, chip: Chip, load: float, token_groups: bool = False
+) -> int:
     """Steps' sums, float32 and zero points all take registers from the tile. `load`: an expert's rows."""
-    if operand == torch.float8_e4m3fn and not scaled_span(weights, operand) and chip.capability == 90:
+    is_scaled = token_groups or scaled_span(weights, operand)
+    if operand == torch.float8_e4m3fn and not is_scaled and chip.capability == 90:
         # A tall program then has its processor to itself, which pays over a long K and many tiles.
         return 128 if weights.k >= 4096 and load >= 256 else 64
-    is_crowded = sums_in_steps(weights, operand) or operand.itemsize == 4 or weights.zero_points
+    is_crowded = sums_in_steps(weights, operand, token_groups) or operand.itemsize == 4 or weights.zero_points
     return 64 if is_crowded or chip.vendor == "hip" else 128
 
 
@@ -62,10 +66,10 @@ def scaled_span(weights: Projection, operand: torch.dtype) -> int | None:
     return weights.group if operand.itemsize == 1 else None
 
 
-def sums_in_steps(weights: Projection, operand: torch.dtype) -> bool:
+def sums_in_steps(weights: Projection, operand: torch.dtype, token_groups: bool) -> bool:
     """Whether each step's sum is added in float32. Hopper's fp8 tensor cores truncate while they sum, which
-    loses much of a long run of products that share a sign."""
-    return scaled_span(weights, operand) is not None or operand == torch.float8_e4m3fn
+    loses much of a long run of products that share a sign. `token_groups` have scales along K."""
+    return token_groups or scaled_span(weights, operand) is not None or operand == torch.float8_e4m3fn
 
 
 def stage_bytes(weights: Projection, operand: torch.dtype, tokens: int, rows: int, depth: int) -> int:
@@ -76,9 +80,16 @@ def stage_bytes(weights: Projection, operand: torch.dtype, tokens: int, rows: in
     return rows * row_bytes + tokens * depth * operand.itemsize
 
 
-def choose_tile(weights: Projection, operand: torch.dtype, chip: Chip, tokens: int, busy: int | None) -> Tile:
+def choose_tile(
+    weights: Projection,
+    operand: torch.dtype,
+    chip: Chip,
+    tokens: int,
+    busy: int | None,
+    token_groups: bool = False,
+) -> Tile:
     """`operand` is the type that is multiplied. Without `busy_tiles`, the load has no say."""
-    decoded = weights.dtype != operand
+    decoded, in_steps = weights.dtype != operand, sums_in_steps(weights, operand, token_groups)
     scarce = busy is not None and busy * ceil_div(weights.n, 128) <= 2 * chip.processors
     line = 128 // operand.itemsize  # columns in 128 bytes
 
@@ -90,21 +101,23 @@ def choose_tile(weights: Projection, operand: torch.dtype, chip: Chip, tokens: i
         rows, depth = 128, 128 if tokens <= 32 else line
     else:
         long = weights.k > 8 * line  # else a second program should hide the first one's epilogue
-        has_registers = chip.capability in (80, 90, 100) and not sums_in_steps(weights, operand)
+        has_registers = chip.capability in (80, 90, 100) and not in_steps
         rows, depth = 256 if tokens == 128 and long and has_registers else 128, line
     span = scaled_span(weights, operand) or weights.k
+    if token_groups:
+        span = min(span, FP8_GROUP)
     if weights.traits.group_scale:
         span = min(span, _MAX_GROUPS * weights.group)
     depth = max(MIN_DEPTH, min(depth, ceil_power_of_2(span)))
     rows = max(64, min(rows, ceil_power_of_2(weights.n)))
 
     # Shared memory is divided among as many programs as a processor has the work and the registers for.
-    accumulators = tokens * rows * (2 if sums_in_steps(weights, operand) else 1)
+    accumulators = tokens * rows * (2 if in_steps else 1)
     residents = (
         1 if rows == 256 or accumulators >= 128 * 256 else 2 if scarce or accumulators >= 128 * 128 else 3
     )
     stage = stage_bytes(weights, operand, tokens, rows, depth)
     stages = max(3, min(chip.shared_memory // residents // stage, _MAX_STAGES if scarce else 4))
     stages = 2 if chip.vendor == "hip" else min(stages, ceil_div(weights.k, depth) + 1)
-    warps = 8 if tokens == 128 and not decoded else 4
-    return Tile(tokens, rows, depth, warps, stages, tokens < 64 or decoded or sums_in_steps(weights, operand))
+    warps = 8 if (tokens == 128 and not decoded) or (token_groups and tokens * rows >= 64 * 128) else 4
+    return Tile(tokens, rows, depth, warps, stages, tokens < 64 or decoded or in_steps)

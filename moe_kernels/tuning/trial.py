@@ -19,7 +19,7 @@ from ..runtime import dispatch
 from ..runtime.seeded import SeededLayer, error_bound
 from ..runtime.tuned import Setting
 from ..spec.problems import LayerProblem
-from ..spec.tokens import Chosen, Scored
+from ..spec.tokens import LayerTokens
 
 _SLACK = 2  # a row's error over the bound for a whole batch
 
@@ -31,7 +31,7 @@ class Bench:
         torch.manual_seed(0)
         self._layer, self._inputs = SeededLayer(problem), functools.lru_cache(1)(self._make_inputs)
 
-    def _make_inputs(self, count: int) -> tuple[list[Scored | Chosen], torch.Tensor]:
+    def _make_inputs(self, count: int) -> tuple[list[LayerTokens], torch.Tensor]:
         """Enough to keep the weights out of L2, some experts more popular; and the first one's answer."""
         problem = self._layer.problem
         torch.manual_seed(count)

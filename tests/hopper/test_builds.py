@@ -14,6 +14,7 @@ from moe_kernels.common.errors import Declined
 from moe_kernels.cutlass.sm90 import source, support
 from moe_kernels.cutlass.sm90.kernels import NARROW, layer_kernels, tilings
 from moe_kernels.jit import build, toolchain
+from moe_kernels.spec.problems import Arrival
 
 GROUPED = Routing(8, scoring="sigmoid", groups=8, top_groups=4, scale=2.5, bias=torch.zeros(256))
 BY_TABLE = Routing(6, scoring="sqrtsoftplus", table=torch.zeros(1, 6).int(), expert_scale=torch.ones(256))
@@ -52,6 +53,16 @@ LAYERS = {
     "nvfp4": lambda: problems.layer("nvfp4", 128, 2048, 768, 8),
     "mxfp4": lambda: problems.layer(
         "mxfp4", 128, 2880, 2880, 4, bias=True, activation=Activation("swiglu_oai")
+    ),
+    "fp8-tokens": lambda: problems.layer("fp8-block", 32, 7168, 2048, 8, arrival=Arrival(False, 128)),
+    "fp8-tokens-nvfp4": lambda: problems.layer("nvfp4", 16, 2048, 768, 8, arrival=Arrival(False, 128)),
+    "batched-fp8": lambda: problems.layer("fp8-block", 8, 7168, 2048, 1, arrival=Arrival(True, 128)),
+    "batched-w4a8": lambda: problems.layer(
+        "int4-g128", 8, 4096, 2048, 1, precision="fp8", arrival=Arrival(True, 128)
+    ),
+    "batched-rounded": lambda: problems.layer("fp8-channel", 8, 4096, 1024, 1, arrival=Arrival(True)),
+    "batched-widened": lambda: problems.layer(
+        "dense", 8, 2048, 512, 1, arrival=Arrival(True, 128), norm_eps=1e-6
     ),
 }
 QUICK = ("nvfp4",)
@@ -101,7 +112,9 @@ def test_a_layer_builds_without_spills_or_serialised_wgmma(name, tmp_path):
         )
         kernels = dataclasses.replace(kernels, up_tilings=up, down_tilings=down)
     route_place_combine = 2 + len({tiling.splits for tiling in kernels.down_tilings})
-    count = route_place_combine + sum(map(len, vars(kernels).values()))
+    count_and_norm = 1 + (problem.norm_eps is not None)
+    count = count_and_norm if problem.arrival.batched else route_place_combine
+    count += sum(map(len, vars(kernels).values()))
     check_build(source.layer_source(problem, kernels), tmp_path, count)
 
 

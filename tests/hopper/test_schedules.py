@@ -10,6 +10,7 @@ from targets import Target
 
 from moe_kernels import Activation, ExpertWeights, Routing
 from moe_kernels.cutlass.sm90 import source
+from moe_kernels.cutlass.sm90.gemv import Gemv
 from moe_kernels.cutlass.sm90.kernels import Kernels, Tiling, layer_kernels
 from moe_kernels.cutlass.sm90.launch import Layer
 from moe_kernels.cutlass.sm90.schedule import Schedule
@@ -120,6 +121,25 @@ def test_a_down_that_combines_or_splits_k(format, top_k, options):
         in_splits = run(case, kernels, Schedule(up, split, True), x, weights, ids)
         oracle.assert_close(in_splits, case.expected(x, weights, ids), case.allowed)
         oracle.assert_close(in_splits, wanted.double())
+
+
+@pytest.mark.parametrize(
+    ("format", "routing"), [("dense", Routing(8, weight_input=True)), ("fp8-block", Routing(15))]
+)
+def test_the_gemvs_of_a_shard_serve_any_number_of_local_pairs(format, routing):
+    """They expect an eighth of them, and take several rounds for more."""
+    case = Target("cutlass", "cuda").case(format, (16, 1024, 512), routing=routing)
+    expert_map = torch.arange(128, device="cuda").where(torch.arange(128, device="cuda") < 16, -1)
+    kernel, generator = Layer(problem_of(case)), torch.Generator("cuda").manual_seed(0)
+    for tokens, experts in itertools.product(range(1, 9), (128, 128, 40, 16, 3)):
+        x, shape = case.inputs(tokens)[0], (tokens, routing.top_k)
+        ids = torch.randint(experts, shape, generator=generator, device="cuda")
+        weights = 0.5 + torch.rand(shape, generator=generator, device="cuda")
+        ids[1::3] += 16 * (experts == 40)  # tokens with none
+        assert isinstance(kernel.schedule(min(tokens, 6), 128).up, Gemv)
+        got = case.run(x, weights, ids, expert_map=expert_map)
+        oracle.assert_close(got, case.expected(x, weights, ids), case.allowed)
+        assert torch.equal(got, case.run(x, weights, ids, expert_map=expert_map))
 
 
 @pytest.mark.parametrize("format", ["fp8-block", "nvfp4"])

@@ -9,8 +9,8 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature, serialize_specialization_data
 
 from moe_kernels import ExpertWeights
-from moe_kernels.spec.problems import LayerProblem, MatmulProblem, default_precision
-from moe_kernels.spec.tokens import Grouped, Scored
+from moe_kernels.spec.problems import PLAIN, LayerProblem, MatmulProblem, default_precision
+from moe_kernels.spec.tokens import FP8, Batched, Grouped, Scored
 from moe_kernels.triton.chip import Chip
 from moe_kernels.triton.layer import Layer
 from moe_kernels.triton.matmul import Matmul
@@ -83,6 +83,7 @@ def layer_launches(
     bias=False,
     batch_invariant=False,
     norm=None,
+    arrival=PLAIN,
 ):
     w13 = empty_weights(format, experts, 2 * intermediate, hidden, dtype, bias)
     w2 = empty_weights(format, experts, hidden, intermediate, dtype, bias)
@@ -99,9 +100,17 @@ def layer_launches(
         precision or default_precision(format.split("-")[0]),
         batch_invariant,
         norm and norm.eps,
+        arrival,
     )
     call = Scored.by(routing, x, None, logits, torch.empty(tokens, dtype=torch.int64), norm)
-    return list(Layer(problem, chip).launches(call, (w13, w2), x))
+    if arrival.batched:
+        x = x.view(experts, -1, hidden)
+        call = Batched(x, torch.empty(experts, dtype=torch.int32), x.shape[1], norm=norm)
+    if arrival.fp8_group:
+        call.x, call.x_scale = x.to(FP8), torch.empty(*x.shape[:-1], hidden // arrival.fp8_group)
+    if arrival.batched:
+        call.flatten(problem)
+    return list(Layer(problem, chip).launches(call, (w13, w2), x.view(-1, hidden)))
 
 
 def matmul_launches(chip, weights, rows, activation, dtype=torch.bfloat16, out_dtype=None):

@@ -12,6 +12,7 @@ from triton.backends.nvidia.compiler import get_ptxas
 
 from moe_kernels import Activation, ExpertNorm, ExpertWeights, Routing
 from moe_kernels.spec.activation import ACTIVATIONS, IDENTITY
+from moe_kernels.spec.problems import Arrival
 from moe_kernels.triton.chip import INTERPRETED
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(INTERPRETED, reason="the interpreter compiles nothing")]
@@ -107,6 +108,25 @@ def test_a_table_a_scale_and_a_norm_compile(chip):
         chip, "dense", 9, hidden=7168, intermediate=16, routing=routing, norm=norm
     )
     compile_all([choose, down, combine], chip)
+
+
+@pytest.mark.parametrize(
+    ("format", "arrival", "chip"),
+    [
+        ("fp8-block", Arrival(True, 128), "sm_90"),
+        ("fp8-block", Arrival(True, 128), "sm_80"),
+        ("fp8-channel", Arrival(True), "sm_89"),
+        ("dense", Arrival(False, 128), "sm_89"),
+        ("int4-g48", Arrival(True, 128), "sm_120"),
+        ("nvfp4", Arrival(True, 128), "gfx942"),
+    ],
+    ids=str,
+)
+def test_batched_rows_and_fp8_tokens_compile(format, arrival, chip, tmp_path):
+    options = {"arrival": arrival, "routing": Routing(1), "norm": ExpertNorm(weight=torch.empty(1536))}
+    for gemm in compile_all(layer_launches(CHIPS[chip], format, 4096, hidden=1536, **options), CHIPS[chip]):
+        if chip == "sm_90":
+            check_hopper_gemm(gemm, tmp_path)
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)

@@ -13,7 +13,7 @@ namespace moe {
 
 // What a tile kernel is used for.
 enum class Role {
-  up,      // gathers its tokens; may quantise its output
+  up,      // gathers its tokens, unless they are batched; may quantise its output
   down,    // starts on an expert as soon as up has finished it; may combine
   matmul,  // stands alone; zeroes the rows after the last group
 };
@@ -31,6 +31,7 @@ struct TileArgs {
   uint8_t* output;
 
   // Up and down.
+  int capacity;      // if batched, the rows from one expert to the next: in up's tokens, and in down's output
   int* tiles_taken;  // deals tiles on demand; null deals them in turn
   int* rows_done;    // [experts], from up to down; null makes down wait for all of up
   int done_per_row;  // what a finished row has added to it
@@ -42,8 +43,8 @@ struct TileArgs {
   // Up.
   bool guess_first_tile;
   const int* token_of_row;
-  const float* token_scales;  // [tokens]
-  const float* row_weights;   // the router's, if they multiply the input
+  TokenScales token_scales;
+  const float* row_weights;  // the router's, if they multiply the input
   const float* static_output_scale;
 
   // A down that combines.
@@ -52,9 +53,14 @@ struct TileArgs {
   CombineArgs combine;
 };
 
+struct NoRouter {
+  static constexpr bool kWeightInput = false, kBatched = false;
+  static constexpr int kFp8Group = 0;
+};
+
 // A tile has at most kTileN tokens. Only down may combine (combiner.cuh), or cut K into kSplits with tiles of
 // their own, which the combine adds.
-template <class P_, Role kRole_, int kTileN_, bool kCombines_, int kSplits_, class Router_ = void>
+template <class P_, Role kRole_, int kTileN_, bool kCombines_, int kSplits_, class Router_ = NoRouter>
 struct TileConfig {
   using P = P_;
   using Router = Router_;
@@ -78,21 +84,23 @@ struct TileConfig {
   static constexpr int kBlocks = ceil_div(P::kK, Format::kChunkK) / kSplits;  // stages that a tile takes
 
   static constexpr bool kQuantized = sizeof(Operand) == 1;
-  static constexpr bool kGather = kRole == Role::up, kQuantizeOutput = kGather && kQuantized;
-  // An amax comes with every stage, and the other scales of tokens with a tile's last.
+  static constexpr bool kUp = kRole == Role::up, kQuantizeOutput = kUp && kQuantized;
+  static constexpr bool kBatchedInput = kUp && Router::kBatched, kBatchedOutput = !kUp && Router::kBatched;
+  // Beside weights that take none, fp8 tokens are widened on their way into the stage. Their scales are not.
+  static constexpr bool kFp8Tokens = kUp && Router::kFp8Group > 0, kWiden = kFp8Tokens && !kQuantized;
+  static constexpr bool kGather = kUp && (!Router::kBatched || kWiden);
+  // Scales of tokens that change along K come with every stage, and the others with a tile's last.
   static constexpr bool kStageAmax = kRole == Role::down && kQuantized;
-  static constexpr bool kTokenScales = kRole == Role::up && kQuantized;
-  static constexpr bool kRowWeights = [] {
-    if constexpr (kRole == Role::up) return Router::kWeightInput;
-    return false;
-  }();
+  static constexpr bool kGroupScales = kFp8Tokens && Router::kFp8Group < P::kK;
+  static constexpr bool kTokenScales = (kQuantizeOutput || kFp8Tokens) && !kGroupScales;
+  static constexpr bool kRowWeights = kUp && Router::kWeightInput;
   // The tensor cores sum only kPromoteK columns before fp32 takes over: where scales change along K, and
   // in fp8, whose truncating sums lose over 6% of a layer's result at K = 4096 if nothing cancels. One
   // unscaled block must not be promoted: that is a plain copy, which ptxas 13.0 moves past the next wgmma.
   // Sums of int8 are exact until they overflow.
   static constexpr int kBlocksInOneSum = std::is_same_v<Operand, e4m3> ? 1 : kQuantized ? 1024 : kBlocks;
   static constexpr bool kPromote =
-      P::kBlockScales || Format::kScalesSums || kStageAmax || kBlocks > kBlocksInOneSum;
+      P::kBlockScales || Format::kScalesSums || kStageAmax || kGroupScales || kBlocks > kBlocksInOneSum;
   static constexpr int kPromoteK =
       P::kBlockScales && P::kBlockK < Format::kChunkK ? P::kBlockK : Format::kChunkK;
   static constexpr int kPromotions = Format::kChunkK / kPromoteK;
@@ -100,7 +108,7 @@ struct TileConfig {
   static constexpr int kScaleRows = P::kBlockRows % (P::kInterleaved ? 32 : 16) ? 1 : 16;
 
   // The gather keeps its rows' offsets in registers, and the widest tiles need all that are left.
-  static constexpr int kProducerRegisters = kGather && !kPromote ? 56 : 40;
+  static constexpr int kProducerRegisters = kWiden ? 88 : kGather && !kPromote ? 56 : 40;
   static constexpr int kCombinerRegisters = 4 * kCombinedPairs + 40;
   static constexpr int kWarpgroups = kThreads / 128,
                        kLaunchRegisters = 512 / (kCtasPerSm * kWarpgroups) / 8 * 8;
@@ -112,14 +120,14 @@ struct TileConfig {
   // A panel is 128 bytes of each token.
   static constexpr int kPanels = Format::kChunkK * sizeof(Operand) / 128;
   static constexpr int kPanelBytes = kTileN * 128;
-  static constexpr int kTokenRowBytes = P::kK * sizeof(Operand);
+  static constexpr int kTokenRowBytes = P::kK * (kWiden ? 1 : sizeof(Operand));
   static constexpr int kBoxBytes = kBoxTokens * 128;
   static constexpr int kTokenThreads = kGather ? 96 : 32;
 
   struct alignas(16) StageScales {
     float weights[P::kBlockScales ? kPromotions : 1][P::kBlockScales ? kTileRows / kScaleRows : 4];
     uint32_t amax[kStageAmax ? round_up(kTileN, 32) / 2 : 4];  // two tokens each; see amax_pair_place
-    float tokens[kTokenScales ? kTileN : 4];                   // see token_scale_place
+    float tokens[kTokenScales || kGroupScales ? kTileN : 4];   // see token_scale_place
     float row_weights[kRowWeights ? kTileN : 4];               // likewise
   };
 
@@ -134,6 +142,7 @@ struct TileConfig {
   static constexpr int kQueue = kStages + 2;
 
   static_assert(kTileN % kBoxTokens == 0 && kStages >= 2 && (kCtasPerSm == 1 || kRole == Role::down));
+  static_assert(!kGroupScales || Router::kFp8Group % Format::kChunkK == 0);
   static_assert(kSplits == 1 ||
                 (kRole == Role::down && !kCombines && P::kK % (kSplits * Format::kChunkK) == 0));
 
@@ -160,6 +169,10 @@ MOE_DEVICE int token_scale_place(int token) { return token & ~14 | (token & 6) <
 
 // Within 16 pairs of tokens, the four of a lane lie together.
 MOE_DEVICE int amax_pair_place(int pair) { return pair & ~15 | (pair & 3) << 2 | (pair & 12) >> 2; }
+
+MOE_DEVICE int batched_row(const TileArgs& args, const Tile& tile) {
+  return tile.expert * args.capacity + tile.row_in_expert;
+}
 
 // Experts are padded so that every tile starts on a whole pair.
 MOE_DEVICE int first_amax(const Tile& tile) { return (tile.first_row + tile.expert + 1) & ~1; }

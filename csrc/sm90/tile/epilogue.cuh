@@ -123,7 +123,9 @@ struct Epilogue {
     cute::tma_store_fence();
     if (leads()) cute::tma_store_wait<C::kPasses - 2>();  // frees the next pass's boxes
     sync_consumer();
-    const int rows = tile.rows - first, first_row = C::split_of(tile) * args.rows + tile.first_row + first;
+    const int rows = tile.rows - first,
+              first_row = first + (C::kBatchedOutput ? batched_row(args, tile)
+                                                     : C::split_of(tile) * args.rows + tile.first_row);
 #pragma unroll
     for (int atom = 0; atom < C::kOutputAtoms; ++atom) {
       const int channel = C::first_channel(tile, atom) + consumer() * C::kAtomRows;

@@ -119,9 +119,12 @@ struct TileGemm {
 
   static void run(TileArgs args, const Device& device) {
     args.weight_map = weight_map(args.weights.data);
-    if constexpr (!C::kGather) args.token_map = row_map(args.tokens, C::kTokenRowBytes, args.rows);
+    const int batched_rows = (P::kExperts - 1) * args.capacity + args.rows / P::kExperts;
+    if constexpr (!C::kGather)
+      args.token_map = row_map(args.tokens, C::kTokenRowBytes, C::kBatchedInput ? batched_rows : args.rows);
     if constexpr (!C::kQuantizeOutput)
-      args.output_map = row_map(args.output, 2 * P::kChannels, C::kSplits * args.rows);
+      args.output_map =
+          row_map(args.output, 2 * P::kChannels, C::kBatchedOutput ? batched_rows : C::kSplits * args.rows);
     launch(tile_kernel<C>, {C::kCtasPerSm * device.sms, C::kThreads, sizeof(typename C::Shared)}, device,
            args);
   }

@@ -257,7 +257,12 @@ struct Mainloop {
     Mma<kWidth>::pin(partial);
 #pragma unroll
     for (int i = 0; i < kWidth / 2; i += 4) {
-      const float2 two = C::kStageAmax ? unpack_again(amax.pair(i / 4), subtile) : float2{1.0f, 1.0f};
+      float2 two = C::kStageAmax ? unpack_again(amax.pair(i / 4), subtile) : float2{1.0f, 1.0f};
+      if constexpr (C::kGroupScales) {
+        const float4 four =
+            reinterpret_cast<const float4*>(shared.scales[stage.index].tokens)[i / 8 * 4 + lane_id() % 4];
+        two = i % 8 ? float2{four.z, four.w} : float2{four.x, four.y};
+      }
 #pragma unroll
       for (int j = i; j < i + 4; ++j)
         sums[j] = fmaf(partial[j], scales[j / 2 % 2] * (j % 2 ? two.y : two.x), sums[j]);

@@ -5,6 +5,7 @@
 #include <cute/arch/copy_sm90_tma.hpp>
 
 #include "config.cuh"
+#include "moe/quantize.cuh"
 
 namespace moe {
 
@@ -13,9 +14,10 @@ struct Producer {
   using P = typename C::P;
   using Format = typename C::Format;
 
-  static constexpr bool kAsyncTokenCopies = C::kGather || C::kStageAmax;
+  static constexpr bool kScaledTokens = C::kTokenScales || C::kGroupScales;
+  static constexpr bool kAsyncTokenCopies = C::kGather || C::kStageAmax || kScaledTokens;
   static constexpr int kArrivals =
-      1 + (P::kBlockScales ? 32 : 0) + !C::kGather + (kAsyncTokenCopies ? C::kTokenThreads : 0);
+      1 + (P::kBlockScales ? 32 : 0) + !C::kGather + (kAsyncTokenCopies + C::kWiden) * C::kTokenThreads;
 
   const TileArgs& args;
   typename C::Shared& shared;
@@ -71,7 +73,7 @@ struct Producer {
 
   // Up's tokens: warps take turns at groups of eight rows, with eight lanes to the 128 bytes of a row.
   MOE_DEVICE void gather_tokens(int warp) {
-    constexpr int kTurns = ceil_div(C::kTileN, 24), kScales = ceil_div(C::kTileN, C::kTokenThreads);
+    constexpr int kScales = ceil_div(C::kTileN, C::kTokenThreads);
     const int thread = 32 * warp + lane_id();
     const int row = 8 * warp + lane_id() / 8, chunk = lane_id() % 8;  // of the first turn, and 4 rows on
     const uint32_t place = cute::cast_smem_ptr_to_uint(shared.tokens) + 128 * row + 16 * (chunk ^ row % 8);
@@ -79,39 +81,28 @@ struct Producer {
     for (Tile tile; (tile = reader.next(shared)).expert >= 0;) {
       const int turns = (tile.rows - 8 * warp + 23) / 24;
       const auto token_of = [&](int row) -> uint32_t {  // surplus rows repeat the last
-        return __ldcg(args.token_of_row + tile.first_row + min(row, tile.rows - 1));
+        row = min(row, tile.rows - 1);
+        return C::kBatchedInput ? row : __ldcg(args.token_of_row + tile.first_row + row);
       };
+      const uint8_t* tokens =
+          args.tokens + (C::kBatchedInput ? int64_t{batched_row(args, tile)} * C::kTokenRowBytes : 0);
       uint32_t offsets[kTurns][2], scaled_tokens[kScales];
 #pragma unroll
       for (int i = 0; i < 2 * kTurns; ++i)
         offsets[i / 2][i % 2] = token_of(row + i / 2 * 24 + i % 2 * 4) * C::kTokenRowBytes;
 #pragma unroll
-      for (int i = 0; i < kScales * C::kTokenScales; ++i)
+      for (int i = 0; i < kScales * kScaledTokens; ++i)
         scaled_tokens[i] = token_of(thread + i * C::kTokenThreads);
 #pragma unroll 1
       for (int block = 0; block < C::kBlocks; ++block, stage.advance()) {
-        const int start = block * C::kPanels * 128 + 16 * chunk;
-        const uint32_t target = place + stage.index * sizeof(shared.tokens[0]);
-        wait_until_empty();
-#pragma unroll
-        for (int turn = 0; turn < kTurns; ++turn) {
-          if (turn >= turns) break;
-#pragma unroll
-          for (int i = 0; i < 2 * C::kPanels; ++i) {
-            const int lower = i % 2, panel = i / 2;
-            const bool inside = P::kK % Format::kChunkK == 0 || start + 128 * panel < C::kTokenRowBytes;
-            copy_chunk((target ^ 64 * lower) + (24 * turn + 4 * lower) * 128 + panel * C::kPanelBytes,
-                       args.tokens + start + 128 * panel, offsets[turn][lower], inside);
-          }
-        }
-        if (block == C::kBlocks - 1) {
+        fill_stage(tokens, offsets, turns, block * C::kPanels * 8 + chunk, place);
+        if (C::kGroupScales || block == C::kBlocks - 1) {
           auto& staged = shared.scales[stage.index];
 #pragma unroll
           for (int i = 0; i < kScales; ++i) {
             const int row = thread + i * C::kTokenThreads;
             if (row >= tile.rows) break;
-            if constexpr (C::kTokenScales)
-              copy_word(args.token_scales[scaled_tokens[i]], staged.tokens[token_scale_place(row)]);
+            if constexpr (kScaledTokens) copy_token_scale(tile, row, scaled_tokens[i], block);
             if constexpr (C::kRowWeights)
               copy_word(args.row_weights[tile.first_row + row], staged.row_weights[token_scale_place(row)]);
           }
@@ -130,6 +121,7 @@ struct Producer {
       if (C::kRole == Role::down && args.rows_done && tile.expert != ready_expert) wait_for_expert(tile);
       ready_expert = tile.expert;
       const int boxes = ceil_div(tile.rows, C::kBoxTokens);
+      const int first_row = C::kBatchedInput ? batched_row(args, tile) : tile.first_row;
 #pragma unroll 1
       for (int block = first_block(tile); block < first_block(tile) + C::kBlocks; ++block, stage.advance()) {
         wait_until_empty();
@@ -142,16 +134,24 @@ struct Producer {
               cute::SM90_TMA_LOAD_2D::copy(&args.token_map, full_barrier(), kEvictNormal,
                                            &shared.tokens[stage.index][panel][box * C::kBoxBytes],
                                            (block * C::kPanels + panel) * 16,
-                                           tile.first_row + box * C::kBoxTokens);
+                                           first_row + box * C::kBoxTokens);
           }
         }
         if constexpr (C::kStageAmax) copy_amax(tile, block);
+        if constexpr (kScaledTokens) {
+          const int rows = C::kGroupScales || block == C::kBlocks - 1 ? tile.rows : 0;
+#pragma unroll 1
+          for (int row = lane_id(); row < rows; row += 32) copy_token_scale(tile, row, row, block);
+          arrive_when_copied();
+        }
       }
     }
     if constexpr (C::kRole == Role::down) wait_for_predecessor();  // so that down's end implies up's
   }
 
  private:
+  static constexpr int kTurns = ceil_div(C::kTileN, 24);
+
   MOE_DEVICE static int first_block(const Tile& tile) { return C::split_of(tile) * C::kBlocks; }
   MOE_DEVICE uint64_t* full_barrier() { return reinterpret_cast<uint64_t*>(&shared.full[stage.index]); }
   MOE_DEVICE void wait_until_empty() { shared.empty[stage.index].wait(stage.phase ^ 1); }
@@ -162,6 +162,41 @@ struct Producer {
     if (args.stages_in_flight <= 0 || args.stages_in_flight >= C::kStages) return;
     const int oldest = stage.index - args.stages_in_flight;
     shared.full[oldest < 0 ? oldest + C::kStages : oldest].wait(stage.phase ^ (oldest < 0));
+  }
+
+  // This thread's part of a gather: its rows' chunk `first` and the same of each further panel, where a chunk
+  // is 16 bytes in the stage.
+  MOE_DEVICE void fill_stage(const uint8_t* tokens, const uint32_t (&offsets)[kTurns][2], int turns,
+                             int first, uint32_t place) {
+    place += stage.index * sizeof(shared.tokens[0]);
+    const auto for_each_chunk = [&](auto visit) {
+#pragma unroll
+      for (int turn = 0; turn < kTurns; ++turn) {
+        if (turn >= turns) break;
+#pragma unroll
+        for (int i = 0; i < 2 * C::kPanels; ++i) {
+          const int lower = i % 2, panel = i / 2, byte = (C::kWiden ? 8 : 16) * (first + 8 * panel);
+          visit(turn * 2 * C::kPanels + i,
+                (place ^ 64 * lower) + (24 * turn + 4 * lower) * 128 + panel * C::kPanelBytes, tokens + byte,
+                offsets[turn][lower], P::kK % Format::kChunkK == 0 || byte < C::kTokenRowBytes);
+        }
+      }
+    };
+    if constexpr (!C::kWiden) {
+      wait_until_empty();
+      for_each_chunk([](int, auto... chunk) { copy_chunk(chunk...); });
+    } else {
+      uint2 codes[kTurns * 2 * C::kPanels];
+      for_each_chunk([&](int i, uint32_t, const uint8_t* base, uint32_t offset, bool inside) {
+        codes[i] = inside ? __ldcg(reinterpret_cast<const uint2*>(base + offset)) : uint2{};
+      });
+      wait_until_empty();
+      for_each_chunk([&](int i, uint32_t target, auto...) {
+        *static_cast<uint4*>(__cvta_shared_to_generic(target)) = widen_fp8<typename P::Element>(codes[i]);
+      });
+      cutlass::arch::fence_view_async_shared();
+      shared.full[stage.index].arrive();
+    }
   }
 
   // Past K, tokens must be zero like the weights: stale bytes could be NaN. The sum is in the statement,
@@ -214,6 +249,17 @@ struct Producer {
   template <class Word>
   MOE_DEVICE static void copy_word(const Word& from, Word& to) {
     cute::SM80_CP_ASYNC_CACHEALWAYS<Word>::copy(from, to);
+  }
+
+  // Batched `token`s count from the tile's first.
+  MOE_DEVICE void copy_token_scale(const Tile& tile, int row, uint32_t token, int block) {
+    const TokenScales& scales = args.token_scales;
+    int64_t index = C::kBatchedInput ? token + tile.row_in_expert : token;
+    if constexpr (C::kFp8Tokens) index *= scales.row_stride;
+    if constexpr (C::kBatchedInput) index += tile.expert * scales.expert_stride;
+    if constexpr (C::kGroupScales)
+      index += block / (C::Router::kFp8Group / Format::kChunkK) * scales.group_stride;
+    copy_word(scales.data[index], shared.scales[stage.index].tokens[token_scale_place(row)]);
   }
 
   MOE_DEVICE void copy_amax(const Tile& tile, int block) {

@@ -12,6 +12,7 @@ struct alignas(16) Tile {
   int rows;
   int expert_rows;
   int sweep;
+  int row_in_expert;  // of the first
 };
 
 // An expert's rows are split evenly into parts of at most kTileN. A sweep goes over the parts of all experts,
@@ -64,7 +65,8 @@ class Scheduler {
       return min((part * each + min(part, extra)) * kGrain, expert.rows);
     };
     tile.weight_tile = sweep * width_ + in_band / band_parts;
-    tile.first_row += start_of(part), tile.rows = start_of(part + 1) - start_of(part);
+    tile.row_in_expert = start_of(part), tile.rows = start_of(part + 1) - start_of(part);
+    tile.first_row += tile.row_in_expert;
     return tile;
   }
 

@@ -1,25 +1,40 @@
-"""The GEMV kernels of `csrc/sm90/gemv.cuh`, for a few tokens: their shape and their shared memory."""
+"""The GEMV kernels of `csrc/sm90/gemv/`, for a few tokens: their shape and their shared memory."""
 
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ...common.memory import ceil_div
 from ...jit import args
+from ...spec.problems import LayerProblem
 from ...spec.projection import Projection
 from ..specs import is_transposed
 
 WARPS = args.constant("kGemvWarps")
 _STRIP = 16  # the weight rows of one MMA
 _UNIT_BYTES = 64  # of a row's codes, which its four lanes load at once
-_SMS = 132  # what K is split for; a smaller chip only takes more rounds
-_SHARED_BYTES = 128 << 10  # L1 has the rest, and holds the loads in flight
-_MAX_TOKENS = 4  # from five on, tiles are as fast
-_MAX_PAIRS = 32  # a lane describes each
+_SMS = 132  # what K is split for; a smaller chip only takes more turns
+# L1 has the rest, and holds the loads in flight. A shard has few tiles, and so GEMVs still win with less.
+_SHARED_BYTES, _SHARD_SHARED_BYTES = 128 << 10, 160 << 10
+_MAX_TOKENS, _MAX_SHARD_TOKENS = (
+    4,
+    args.constant("kGemvTokens"),
+)  # with all experts, tiles are as fast from 5 on
+_MAX_PAIRS = args.constant("kGemvPairs")
+_MAX_ROUND_PAIRS = 32  # a lane describes each
+_ROUND_ROOM = 2.5  # times the pairs that a shard expects, which come in clumps if routing is by groups
 _UNROLL, _DECODED_UNROLL, _MAX_BYTEWISE_UNROLL = 8, 4, 6  # decoding needs some of the registers
-_TASK_ROUNDS = 0.1  # what starting a task and keeping its sums cost, in rounds of loads
+_TASK_TURNS = 0.1  # what starting a task and keeping its sums cost, in turns of loads
 
 
 def _unit_k(weights: Projection) -> int:
     return _UNIT_BYTES * weights.traits.packing // weights.dtype.itemsize
+
+
+def input_stride(weights: Projection, fp8_group: int = 0) -> int:
+    """Bytes between rows of tokens and their scales. Padding, here and below, spreads them over the banks."""
+    scales = ceil_div(ceil_div(weights.k, fp8_group), 32) * 128 if fp8_group else 0
+    return 2 * ceil_div(weights.k, _unit_k(weights)) * _unit_k(weights) + scales + 16
 
 
 @dataclass(frozen=True)
@@ -27,18 +42,14 @@ class Gemv:
     unroll: int  # 16-byte loads in flight for each lane and row
     splits: int  # parts that K is cut into, for different warps
 
-    def input_stride(self, weights: Projection) -> int:
-        """Bytes between rows of tokens. The padding, here and below, spreads them over the banks."""
-        return 2 * ceil_div(weights.k, _unit_k(weights)) * _unit_k(weights) + 16
-
     @property
     def partial_stride(self) -> int:
         """Floats between the sums of one strip and pair, and the next."""
         return _STRIP * self.splits + 1
 
-    def shared_bytes(self, weights: Projection, input_rows: int, pairs: int, sms: int) -> int:
+    def partial_bytes(self, weights: Projection, pairs: int, sms: int) -> int:
         strips = ceil_div(weights.n // _STRIP, sms) + 1  # the most that a CTA touches
-        return input_rows * self.input_stride(weights) + 4 * strips * pairs * self.partial_stride
+        return 4 * strips * pairs * self.partial_stride
 
 
 def can_read(weights: Projection) -> bool:
@@ -48,25 +59,67 @@ def can_read(weights: Projection) -> bool:
     return whole_units and whole_blocks and weights.n % _STRIP == 0 and not is_transposed(weights)
 
 
-def choose(weights: Projection, top_k: int, down: bool) -> Gemv:
-    """K is cut so that one token takes the fewest rounds of loads."""
+def choose(weights: Projection, top_k: int, down: bool) -> tuple[Gemv, ...]:
+    """K is cut so that one token takes the fewest turns of loads. The last is for a shard, where any number
+    of the token's experts may be local."""
     format, strips = weights.traits, weights.n // _STRIP
     unroll = _DECODED_UNROLL if format.is_quantized else _UNROLL
-    items = ceil_div(strips, _SMS) * top_k if down else ceil_div(strips * top_k, _SMS)
+
+    def items(visits: int) -> int:
+        return ceil_div(strips, _SMS) * visits if down else ceil_div(strips * visits, _SMS)
 
     def loads(unroll: int) -> int:
         return ceil_div(weights.k, unroll * _unit_k(weights))
 
-    # Down can make one round before up has ended, so a little more is worth fitting into it.
+    # Down can take one turn before up has ended, so a little more is worth fitting into it.
     bytewise = format.is_quantized and format.packing == 1
-    if down and bytewise and items * loads(_MAX_BYTEWISE_UNROLL) <= WARPS < items * loads(unroll):
+    if (
+        down
+        and bytewise
+        and items(top_k) * loads(_MAX_BYTEWISE_UNROLL) <= WARPS < items(top_k) * loads(unroll)
+    ):
         unroll = _MAX_BYTEWISE_UNROLL
 
-    def rounds(splits: int) -> float:
-        return ceil_div(items * splits, WARPS) * (ceil_div(loads(unroll), splits) + _TASK_ROUNDS)
+    def turns(splits: int, visits: int) -> float:
+        return ceil_div(items(visits) * splits, WARPS) * (ceil_div(loads(unroll), splits) + _TASK_TURNS)
 
-    return Gemv(unroll, min(range(1, min(loads(unroll), WARPS) + 1), key=rounds))
+    def best(visits: Iterable[int]) -> Gemv:
+        splits = range(1, min(loads(unroll), WARPS) + 1)
+        return Gemv(
+            unroll, min(splits, key=lambda splits: sum(turns(splits, count) / count for count in visits))
+        )
+
+    return tuple(dict.fromkeys((best([top_k]), best(range(1, top_k + 1)))))
 
 
-def fits(tokens: int, top_k: int, shared_bytes: tuple[int, int]) -> bool:
-    return tokens <= _MAX_TOKENS and tokens * top_k <= _MAX_PAIRS and max(shared_bytes) <= _SHARED_BYTES
+@dataclass(frozen=True)
+class Call:
+    """Of both GEMVs. `share` of all experts are local."""
+
+    problem: LayerProblem
+    up: Gemv
+    down: Gemv
+    tokens: int
+    sms: int
+    share: float = 1.0
+
+    @property
+    def round_pairs(self) -> int:
+        """The local pairs that are served at once. If more come, they take another round."""
+        pairs = self.tokens * self.problem.top_k
+        return min(pairs, max(self.problem.top_k, math.ceil(_ROUND_ROOM * self.share * pairs)))
+
+    @property
+    def shared_bytes(self) -> tuple[int, int]:
+        w13, w2, pairs = self.problem.w13, self.problem.w2, self.round_pairs
+        inputs = self.tokens * input_stride(w13, self.problem.arrival.fp8_group), pairs * input_stride(w2)
+        return inputs[0] + self.up.partial_bytes(w13, pairs, self.sms), inputs[1] + self.down.partial_bytes(
+            w2, pairs, self.sms
+        )
+
+    def fits(self) -> bool:
+        tokens, shared = (
+            (_MAX_TOKENS, _SHARED_BYTES) if self.share == 1 else (_MAX_SHARD_TOKENS, _SHARD_SHARED_BYTES)
+        )
+        has_lanes = self.tokens * self.problem.top_k <= _MAX_PAIRS and self.round_pairs <= _MAX_ROUND_PAIRS
+        return self.tokens <= tokens and has_lanes and max(self.shared_bytes) <= shared

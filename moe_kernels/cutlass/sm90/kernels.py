@@ -84,7 +84,7 @@ def _special_down_tilings(problem: LayerProblem) -> tuple[Tiling, ...]:
     if is_decoded(w2, precision):  # which leaves no issue slots for a combine, and no registers for a split
         is_short = w2.k <= (SHORT_K if precision else _PAIRED_K)
         return (PAIRED[bool(precision)],) if is_short and w2.traits.packing > 1 else ()
-    if problem.norm_eps is not None:  # which needs whole rows of y
+    if problem.norm_eps is not None or problem.arrival.batched:  # one needs whole rows of y, one has no y
         return ()
     if w2.k <= SHORT_K and y_bytes(w2, LIGHT_ROWS, w2.n) >= COMBINED_Y_BYTES and top_k <= _COMBINED_TOP_K:
         return (COMBINING,)
@@ -98,11 +98,14 @@ def _special_down_tilings(problem: LayerProblem) -> tuple[Tiling, ...]:
 def layer_kernels(problem: LayerProblem) -> Kernels:
     w13, w2, top_k, precision = problem.w13, problem.w2, problem.top_k, tile_precision(problem)
     up, down = tilings(w13, precision), tilings(w2, precision, down=True) + _special_down_tilings(problem)
+    if problem.arrival.fp8_group and not precision:  # the producer needs the registers, to widen the tokens
+        up = (NARROW,)
     # A GEMV sums in another order than tiles do, and never has a whole row of y.
     if (
         problem.batch_invariant
+        or problem.arrival.batched
         or problem.norm_eps is not None
         or not (gemv.can_read(w13) and gemv.can_read(w2))
     ):
         return Kernels(up, down)
-    return Kernels(up, down, (gemv.choose(w13, top_k, down=False),), (gemv.choose(w2, top_k, down=True),))
+    return Kernels(up, down, gemv.choose(w13, top_k, down=False), gemv.choose(w2, top_k, down=True))

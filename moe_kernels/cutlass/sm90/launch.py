@@ -13,16 +13,16 @@ from ...jit.library import Library
 from ...spec.family import Stacks
 from ...spec.norm import ExpertNorm
 from ...spec.problems import LayerProblem, MatmulProblem
-from ...spec.tokens import Chosen, Grouped, Scored
-from ...spec.workspace import workspace_bytes
+from ...spec.tokens import Batched, Chosen, Grouped, LayerTokens, Scored
 from . import schedule as rules
 from . import source
-from .gemv import Gemv
+from .gemv import Call, Gemv
 from .kernels import Kernels, layer_kernels, tilings
 
 _DTYPES = {dtype: args.enum("Dtype")[dtype_name(dtype)] for dtype in FLOATS}
 _routing, _schedule = args.packer("RoutingArgs"), args.packer("Schedule")
 _layer, _matmul = args.packer("LayerArgs", "Weights"), args.packer("MatmulArgs", "Weights")
+_scales, _batches = args.packer("TokenScales"), args.packer("Batches")
 _norm_weight, _norm = args.packer("NormWeight"), args.packer("NormArgs")
 
 
@@ -37,7 +37,34 @@ def _pack_norm(norm: ExpertNorm) -> bytes:
     return _norm(input_weight=weight(norm.input_weight), weight=weight(norm.weight), eps=norm.eps)
 
 
-_NO_NORM = _pack_norm(ExpertNorm())
+def _pack_scales(scale: torch.Tensor) -> bytes:
+    *expert, row, group = scale.stride()
+    return _scales(data=scale, expert_stride=sum(expert), row_stride=row, group_stride=group)
+
+
+def _pack_routing(tokens: Scored | Chosen, map_size: int) -> bytes:
+    logits = bias = expert_scale = table = chosen = None
+    if isinstance(tokens, Scored):
+        logits, bias, dtype = tokens.logits, tokens.score_bias, tokens.logits.dtype
+        expert_scale, table, ids = tokens.expert_scale, tokens.table, tokens.token_ids
+    else:
+        ids, chosen, dtype = tokens.ids, tokens.weights, tokens.weights.dtype
+    return _routing(
+        logits=logits,
+        score_bias=bias,
+        ids=ids,
+        weights=chosen,
+        dtype=_DTYPES[dtype],
+        id_bytes=0 if ids is None else ids.itemsize,
+        expert_map=tokens.expert_map,
+        map_size=map_size,
+        expert_scale=expert_scale,
+        table=table,
+        vocabulary=0 if table is None else table.shape[0],
+    )
+
+
+_ABSENT = b""  # a struct of zeros
 
 
 def _sms(device: torch.device) -> int:
@@ -58,7 +85,7 @@ class LayerPacker:
     def __init__(self, problem: LayerProblem, sms: int, kernels: Kernels | None = None) -> None:
         self.problem, self.kernels, self._sms = problem, kernels or layer_kernels(problem), sms
         self.source = source.layer_source(problem, self.kernels)
-        self._plans: dict[tuple[int, int], Plan] = {}
+        self._plans: dict[tuple[int, int, int], Plan] = {}
 
     def schedule(self, tokens: int, global_experts: int = 0) -> rules.Schedule:
         return rules.schedule(self.problem, self.kernels, tokens, self._sms, global_experts)
@@ -66,48 +93,43 @@ class LayerPacker:
     def describe(self, tokens: int) -> str:
         return str(self.schedule(tokens))
 
-    def plan(self, tokens: Scored | Chosen) -> Plan:
-        key = tokens.x.shape[0], 0 if tokens.expert_map is None else tokens.expert_map.shape[0]
+    def plan(self, tokens: LayerTokens) -> Plan:
+        if isinstance(tokens, Batched):
+            experts = self.problem.w2.experts
+            key = experts * tokens.window, experts * tokens.mean_rows, 0
+        else:
+            count = tokens.x.shape[0]
+            key = count, count, 0 if tokens.expert_map is None else tokens.expert_map.shape[0]
         return self._plans.get(key) or self._plans.setdefault(key, self._new_plan(*key))
 
-    def _new_plan(self, tokens: int, map_size: int) -> Plan:
-        problem, kernels, schedule = self.problem, self.kernels, self.schedule(tokens, map_size)
-        up, down, shared = schedule.up, schedule.down, (0, 0)
+    def _new_plan(self, tokens: int, expected: int, map_size: int) -> Plan:
+        problem, kernels, schedule = self.problem, self.kernels, self.schedule(expected, map_size)
+        up, down, shared, round_pairs = schedule.up, schedule.down, (0, 0), 0
         if isinstance(up, Gemv) and isinstance(down, Gemv):
-            shared = rules.gemv_shared_bytes(problem, up, down, tokens, self._sms)
+            call = Call(problem, up, down, tokens, self._sms, rules.local_share(problem, map_size))
+            shared, round_pairs = call.shared_bytes, call.round_pairs
         packed = _schedule(
             gemv=(gemv := isinstance(up, Gemv)),
             up_variant=(kernels.up_gemvs if gemv else kernels.up_tilings).index(up),
             down_variant=(kernels.down_gemvs if gemv else kernels.down_tilings).index(down),
             up_shared_bytes=shared[0],
             down_shared_bytes=shared[1],
+            round_pairs=round_pairs,
             **schedule.settings(),
         )
-        return Plan(tokens, map_size, workspace_bytes(problem.w13, problem.w2, tokens, problem.top_k), packed)
+        return Plan(tokens, map_size, problem.scratch_bytes(tokens), packed)
 
     def pack(
-        self, tokens: Scored | Chosen, weights: Stacks, out: Any, plan: Plan, scratch: int, stream: int
+        self, tokens: LayerTokens, weights: Stacks, out: Any, plan: Plan, scratch: int, stream: int
     ) -> bytes:
         """`scratch` is an address."""
-        logits = bias = expert_scale = table = chosen = None
-        if isinstance(tokens, Scored):
-            logits, bias, dtype = tokens.logits, tokens.score_bias, tokens.logits.dtype
-            expert_scale, table, ids = tokens.expert_scale, tokens.table, tokens.token_ids
+        routing = batches = _ABSENT
+        if isinstance(tokens, Batched):
+            batches = _batches(
+                counts=tokens.counts, capacity=tokens.capacity, first=tokens.first, window=tokens.window
+            )
         else:
-            ids, chosen, dtype = tokens.ids, tokens.weights, tokens.weights.dtype
-        routing = _routing(
-            logits=logits,
-            score_bias=bias,
-            ids=ids,
-            weights=chosen,
-            dtype=_DTYPES[dtype],
-            id_bytes=0 if ids is None else ids.itemsize,
-            expert_map=tokens.expert_map,
-            map_size=plan.map_size,
-            expert_scale=expert_scale,
-            table=table,
-            vocabulary=0 if table is None else table.shape[0],
-        )
+            routing = _pack_routing(tokens, plan.map_size)
         return _layer(
             stream=stream,
             sms=self._sms,
@@ -120,7 +142,9 @@ class LayerPacker:
             w13=weights[0],
             w2=weights[1],
             schedule=plan.schedule,
-            norm=_NO_NORM if tokens.norm is None else _pack_norm(tokens.norm),
+            norm=_ABSENT if tokens.norm is None else _pack_norm(tokens.norm),
+            x_scale=_ABSENT if tokens.x_scale is None else _pack_scales(tokens.x_scale),
+            batches=batches,
         )
 
 
@@ -130,7 +154,7 @@ class Layer(LayerPacker):
         self._gpu, self._library = problem.device.index, Library(self.source, problem.device)
 
     def __call__(
-        self, tokens: Scored | Chosen, weights: Stacks, out: torch.Tensor, workspace: torch.Tensor | None
+        self, tokens: LayerTokens, weights: Stacks, out: torch.Tensor, workspace: torch.Tensor | None
     ) -> None:
         plan, stream = self.plan(tokens), current_stream(self._gpu)
         if workspace is not None:

@@ -78,13 +78,8 @@ def reads_weights_once(rows: float) -> bool:
     return rows <= _ONE_TILE_ROWS
 
 
-def gemv_shared_bytes(problem: LayerProblem, up: Gemv, down: Gemv, tokens: int, sms: int) -> tuple[int, int]:
-    pairs = tokens * problem.top_k
-    return up.shared_bytes(problem.w13, tokens, pairs, sms), down.shared_bytes(problem.w2, pairs, pairs, sms)
-
-
-def gemvs_serve(problem: LayerProblem, up: Gemv, down: Gemv, tokens: int, sms: int) -> bool:
-    return gemv.fits(tokens, problem.top_k, gemv_shared_bytes(problem, up, down, tokens, sms))
+def local_share(problem: LayerProblem, global_experts: int) -> float:
+    return problem.w2.experts / max(problem.w2.experts, global_experts)
 
 
 def _has_shortest_k(w2: Projection) -> bool:
@@ -115,8 +110,12 @@ def schedule(
     problem: LayerProblem, kernels: Kernels, tokens: int, sms: int, global_experts: int = 0
 ) -> Schedule:
     """`global_experts` counts those of other ranks too, if there are any."""
-    if kernels.up_gemvs and gemvs_serve(problem, kernels.up_gemvs[0], kernels.down_gemvs[0], tokens, sms):
-        return Schedule(kernels.up_gemvs[0], kernels.down_gemvs[0])
+    if kernels.up_gemvs:
+        share = local_share(problem, global_experts)
+        for variant in (0,) if share == 1 else (-1, 0):  # a shard's own needs more shared memory
+            gemvs = kernels.up_gemvs[variant], kernels.down_gemvs[variant]
+            if gemv.Call(problem, *gemvs, tokens, sms, share).fits():
+                return Schedule(*gemvs)
     w13, w2 = problem.w13, problem.w2
     rows = tokens * problem.top_k / max(w2.experts, global_experts)
     up, down = choose_tiling(kernels.up_tilings, rows), choose_tiling(kernels.down_tilings, rows)

@@ -5,9 +5,8 @@ from collections.abc import Iterable
 from ...jit.source import library
 from ...spec.activation import IDENTITY
 from ...spec.problems import LayerProblem, MatmulProblem
-from ...spec.projection import Projection
 from .. import specs
-from .gemv import Gemv
+from .gemv import Gemv, input_stride
 from .kernels import Kernels, Tiling, tile_precision
 
 _ROUTER = "Router<Routing>"
@@ -17,14 +16,16 @@ def _variants(kernels: Iterable[str]) -> str:
     return f"\n  Variants<{', '.join(kernels)}>"
 
 
-def _tiles(tilings: tuple[Tiling, ...], gemm: str, projection: str, role: str, router: str = "void") -> str:
+def _tiles(
+    tilings: tuple[Tiling, ...], gemm: str, projection: str, role: str, router: str = "NoRouter"
+) -> str:
     shapes = (f"{tiling.tile_n}, {tiling.combines:d}, {tiling.splits}" for tiling in tilings)
     start = f"Projection<{projection}>, Role::{role}"
     return _variants(f"{gemm}<TileConfig<{start}, {shape}, {router}>>" for shape in shapes)
 
 
-def _gemvs(gemvs: tuple[Gemv, ...], weights: Projection, name: str) -> str:
-    shapes = (f"{g.unroll}, {g.splits}, {g.input_stride(weights)}, {g.partial_stride}" for g in gemvs)
+def _gemvs(gemvs: tuple[Gemv, ...], stride: int, name: str) -> str:
+    shapes = (f"{g.unroll}, {g.splits}, {stride}, {g.partial_stride}" for g in gemvs)
     start = f"Projection<Gemv{name}>, {_ROUTER}, {name == 'Down':d}"
     return _variants(f"GemvLaunch<GemvConfig<{start}, {shape}>>" for shape in shapes)
 
@@ -36,8 +37,10 @@ def layer_source(problem: LayerProblem, kernels: Kernels) -> str:
         definitions += specs.projection(name, weights, problem.dtype, activation, precision)
         definitions += specs.projection(f"Gemv{name}", weights, problem.dtype, activation)
     tiles = _tiles(kernels.up_tilings, "TileGemm", "Up", "up", _ROUTER)
-    tiles += "," + _tiles(kernels.down_tilings, "DownGemm", "Down", "down", _ROUTER)
-    gemvs = f"{_gemvs(kernels.up_gemvs, w13, 'Up')},{_gemvs(kernels.down_gemvs, w2, 'Down')}"
+    down = "BatchedDownGemm" if problem.arrival.batched else "DownGemm"
+    tiles += "," + _tiles(kernels.down_tilings, down, "Down", "down", _ROUTER)
+    gemvs = _gemvs(kernels.up_gemvs, input_stride(w13, problem.arrival.fp8_group), "Up")
+    gemvs += "," + _gemvs(kernels.down_gemvs, input_stride(w2), "Down")
     entry = f"Layer<{_ROUTER}, Projection<Up>, Projection<Down>,{tiles},{gemvs}>"
     headers = specs.policy(w13)[0], specs.policy(w2)[0], "sm90/layer.cuh"
     return library(headers, "moe", definitions, entry, "LayerArgs")

@@ -8,7 +8,7 @@ from ...common.errors import Declined
 from ...spec.problems import LayerProblem
 from . import launch
 from . import schedule as rules
-from .gemv import WARPS, Gemv
+from .gemv import WARPS, Call, Gemv
 from .kernels import Kernels, Tiling, layer_kernels, legal_tilings, tile_precision
 from .schedule import Schedule
 
@@ -44,7 +44,7 @@ def library_with(problem: LayerProblem, schedule: Schedule) -> Kernels:
 def _serves(problem: LayerProblem, schedule: Schedule, tokens: int, sms: int) -> bool:
     if not isinstance(schedule.up, Gemv) or not isinstance(schedule.down, Gemv):
         return True
-    return rules.gemvs_serve(problem, schedule.up, schedule.down, tokens, sms)
+    return Call(problem, schedule.up, schedule.down, tokens, sms).fits()
 
 
 def neighbours(problem: LayerProblem, schedule: Schedule, tokens: int, sms: int) -> Iterator[dict[str, Any]]:

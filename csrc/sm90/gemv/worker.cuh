@@ -1,18 +1,12 @@
-// The layer for a few tokens: two GEMVs that stream weights straight into registers, with no plan.
+// A CTA's part of one round of a GEMV.
 //
-// Every CTA of up routes the tokens for itself; their activations stay in shared memory. A strip is the 16
-// weight rows of an m16n8k16 MMA, whose column t is token t. An item is a strip of one chosen expert, and a
-// CTA has a run of items. Each is cut along K into splits, which are dealt to the warps and added in a fixed
-// order. Down's CTAs have all the experts of their strips, so they also combine.
+// A strip is the 16 weight rows of an m16n8k16 MMA, whose column t is token t. An item is a strip of one
+// chosen expert, and a CTA has a run of items. Each is cut along K into splits, which are dealt to the warps
+// and added in a fixed order. Down's CTAs have all the experts of their strips, so they also combine.
 #pragma once
 
-#include <cutlass/arch/barrier.h>
-
-#include <cute/arch/copy_sm90_tma.hpp>
-
-#include "args.hpp"
 #include "common/projection.cuh"
-#include "moe/routing.cuh"
+#include "pairs.cuh"
 
 namespace moe {
 
@@ -21,8 +15,9 @@ struct GemvArgs {
   Weights weights;
   const uint8_t* input;  // up: [tokens, K]; down: [pairs, K]
   void* output;          // up: [pairs, channels]; down: [tokens, channels]
-  Slot* slots;           // [pairs]: the routing, from up to down
-  int tokens;            // at most 8, and at most 32 (token, slot) pairs
+  Choices* choices;      // from up to down
+  int tokens, round_pairs;
+  TokenScales token_scales;
   // For up: down's weights, and the bytes between its experts and within one.
   const uint8_t* next_weights;
   int64_t next_stride, next_bytes;
@@ -30,41 +25,6 @@ struct GemvArgs {
 
 // Exact below 2^21, at a fifth of the latency of an integer division.
 MOE_DEVICE int quick_div(int dividend, int divisor) { return __fdividef(dividend + 0.5f, divisor); }
-
-// A visit reads an expert once for all the tokens that chose it. Lane p of every warp describes pair p.
-template <int kTopK>
-class Visits {
- public:
-  MOE_DEVICE Visits(int expert, int tokens) : expert_(expert), pairs_(1u << lane_id()) {
-    const uint32_t below = pairs_ - 1;
-    if (tokens > 1) {
-      // A token has one column, so its second choice of an expert is a visit of its own.
-      const uint32_t same = __match_any_sync(kAllLanes, expert);
-      const bool repeat = same & below & pairs_of(lane_id() / kTopK);
-      const uint32_t repeats = __ballot_sync(kAllLanes, repeat);
-      if (!repeat) pairs_ = same & ~repeats;
-    }
-    const uint32_t firsts = __ballot_sync(kAllLanes, expert >= 0 && !(pairs_ & below));
-    count = __popc(firsts);
-    mine = expert < 0 ? -1 : __popc(firsts & ~pairs_ & (pairs_ - 1));
-  }
-
-  MOE_DEVICE uint32_t pairs(int visit) const { return __ballot_sync(kAllLanes, mine == visit); }
-  MOE_DEVICE int expert(int visit) const { return __reduce_max_sync(kAllLanes, mine == visit ? expert_ : 0); }
-
-  // Which of a visit's pairs is this token's, or -1.
-  MOE_DEVICE static int pair_of(uint32_t pairs, int token) { return __ffs(pairs & pairs_of(token)) - 1; }
-
-  int count, mine;  // mine: -1 if the pair adds nothing
-
- private:
-  MOE_DEVICE static uint32_t pairs_of(int token) {
-    return __funnelshift_lc(0, kAllLanes >> (32 - kTopK), token * kTopK);
-  }
-
-  int expert_;
-  uint32_t pairs_;
-};
 
 // A lane loads kUnroll units of each row at once, and K is cut into kSplits. Python lays out the shared
 // memory, since it has to know which token counts fit: the strides are in bytes and in floats.
@@ -82,10 +42,14 @@ struct GemvConfig {
   static constexpr int kUnits = ceil_div(P::kK, P::Format::kUnitK);
   static constexpr int kInputBytes = 2 * kUnits * P::Format::kUnitK;  // of a row, padded to whole units
 
-  MOE_DEVICE static int input_rows(int tokens) { return kDown ? tokens * Router::kTopK : tokens; }
+  // Tokens that arrive in fp8 are widened, and their scales follow them in the row.
+  static constexpr int kFp8Group = kDown ? 0 : Router::kFp8Group;
+  static constexpr int kTokenScales = kFp8Group ? ceil_div(P::kK, cute::max(kFp8Group, 1)) : 0;
+
+  MOE_DEVICE static int input_rows(const GemvArgs& args) { return kDown ? args.round_pairs : args.tokens; }
 
   static_assert((kSplits - 1) * kUnroll < kUnits, "every split has work");
-  static_assert(kInputStride >= kInputBytes && kPartialStride >= 16 * kSplits);
+  static_assert(kInputStride >= kInputBytes + 4 * kTokenScales && kPartialStride >= 16 * kSplits);
 };
 
 template <class C>
@@ -94,17 +58,14 @@ class GemvWorker {
   using Format = typename P::Format;
   using Element = typename P::Element;
   static constexpr int kTopK = C::Router::kTopK, kUnroll = C::kUnroll, kSplits = C::kSplits;
+  static constexpr bool kPromote = P::kBlockScales || C::kTokenScales;
   // Units under one block scale.
   static constexpr int kScaleUnits =
       1 + (P::kBlockScales && P::kBlockK / Format::kUnitK % 2 == 0 && kUnroll % 2 == 0 && C::kUnits % 2 == 0);
 
  public:
-  MOE_DEVICE GemvWorker(const GemvArgs& args, const Slot* slots, const uint8_t* input)
-      : args_(args),
-        slots_(slots),
-        input_(input),
-        pair_count_(args.tokens * kTopK),
-        visits_(lane_id() < pair_count_ ? slots[lane_id()].expert : -1, args.tokens) {
+  MOE_DEVICE GemvWorker(const GemvArgs& args, const Round<kTopK>& round, const uint8_t* input)
+      : args_(args), round_(round), input_(input), visits_(round, args.tokens) {
     const int grains = C::kStrips * (C::kDown ? 1 : visits_.count), grain = C::kDown ? visits_.count : 1;
     const int share = quick_div(grains + gridDim.x - 1, gridDim.x), first = min(share * blockIdx.x, grains);
     const int count = min(share, grains - first);
@@ -173,20 +134,22 @@ class GemvWorker {
       if (visits_.mine < 0 || item >= items_) continue;
       const float first = total(strip, pair, row);
       const float value = P::kGated ? P::activate(first, total(strip, pair, row + 8)) : P::activate(first);
-      static_cast<Element*>(args_.output)[pair * P::kChannels + first_strip_ * C::kStripChannels + i] =
+      static_cast<Element*>(
+          args_.output)[(round_.first_pair + pair) * P::kChannels + first_strip_ * C::kStripChannels + i] =
           Element(value);
     }
   }
 
   MOE_DEVICE void store_combined() const {
-    for (int token = warp_id() % 8, i = warp_id() / 8 * 32 + lane_id();
-         token < args_.tokens && i < 16 * strips_; i += C::kWarps / 8 * 32) {
+    const int token = warp_id() % kGemvTokens, start = round_.start_of(token), end = round_.end_of(token);
+    if (token < round_.first_token || token >= min(round_.end_token, args_.tokens)) return;
+    for (int i = warp_id() / kGemvTokens * 32 + lane_id(); i < 16 * strips_; i += C::kThreads / kGemvTokens) {
       float sum = 0.0f;
 #pragma unroll
-      for (int pair = token * kTopK, slot = 0; slot < kTopK; ++slot, ++pair) {
-        const float added =
-            fmaf(C::Router::kWeightInput ? 1.0f : slots_[pair].weight, total(i / 16, pair, i % 16), sum);
-        sum = slots_[pair].expert < 0 ? sum : added;
+      for (int pair = start, slot = 0; slot < kTopK; ++slot, ++pair) {  // without a branch, loads overlap
+        const float weight = C::Router::kWeightInput ? 1.0f : round_.slot(token, pair).weight;
+        const float added = fmaf(weight, total(i / 16, pair < end ? pair : 0, i % 16), sum);
+        sum = pair < end ? added : sum;
       }
       static_cast<Element*>(args_.output)[token * P::kChannels + 16 * first_strip_ + i] = Element(sum);
     }
@@ -197,9 +160,9 @@ class GemvWorker {
 
   // [strip of this CTA][pair][16 rows of each split], after the input.
   MOE_DEVICE float* partials(int strip, int pair) const {
-    const uint8_t* first = input_ + C::input_rows(args_.tokens) * C::kInputStride;
+    const uint8_t* first = input_ + C::input_rows(args_) * C::kInputStride;
     return reinterpret_cast<float*>(const_cast<uint8_t*>(first)) +
-           (strip * pair_count_ + pair) * C::kPartialStride;
+           (strip * args_.round_pairs + pair) * C::kPartialStride;
   }
 
   MOE_DEVICE float total(int strip, int pair, int row) const {
@@ -220,13 +183,27 @@ class GemvWorker {
     return load_matrices(unit + 64 * index + lane_id() / 8 * 16);
   }
 
-  // Columns without a token take any row.
+  // Which of the task's pairs is this token's, or -1.
+  MOE_DEVICE int pair_of(int token) const { return __ffs(pairs_ & round_.pairs_of(token)) - 1; }
+
+  // What multiplies sum i of the task's unit u.
+  MOE_DEVICE float scale(int u, int i) const {
+    float scale = P::kBlockScales ? scales_[u][i / 2] : 1.0f;
+    if constexpr (C::kTokenScales > 0) {
+      const uint8_t* row = input_ + min(lane_id() % 4 * 2 + i % 2, args_.tokens - 1) * C::kInputStride;
+      scale *=
+          reinterpret_cast<const float*>(row + C::kInputBytes)[(unit_ + u) * Format::kUnitK / C::kFp8Group];
+    }
+    return scale;
+  }
+
+  // Columns without a pair take any row.
   MOE_DEVICE void multiply(float (&sums)[4]) const {
-    const int pair = max(visits_.pair_of(pairs_, Format::kRun > 2 ? lane_id() / 4 : lane_id() % 8), 0);
-    const uint8_t* row =
-        input_ + (C::kDown ? pair : pair / kTopK) * C::kInputStride + unit_ * 2 * Format::kUnitK;
+    const int token = Format::kRun > 2 ? lane_id() / 4 : lane_id() % 8;
+    const int input_row = C::kDown ? max(pair_of(token), 0) : min(token, args_.tokens - 1);
+    const uint8_t* row = input_ + input_row * C::kInputStride + unit_ * 2 * Format::kUnitK;
     float partial[4] = {};
-    float (&d)[4] = P::kBlockScales ? partial : sums;
+    float (&d)[4] = kPromote ? partial : sums;
 #pragma unroll
     for (int u = 0; u < kUnroll; ++u) {
       if (!exists(u)) break;
@@ -240,10 +217,10 @@ class GemvWorker {
                                word(tokens, 2 * i + 1), d);
         }
       }
-      if (P::kBlockScales && (u + 1) % kScaleUnits == 0) {
+      if (kPromote && (u + 1) % kScaleUnits == 0) {
 #pragma unroll
         for (int i = 0; i < 4; ++i)
-          sums[i] = fmaf(partial[i], scales_[u + 1 - kScaleUnits][i / 2], sums[i]), partial[i] = 0.0f;
+          sums[i] = fmaf(partial[i], scale(u + 1 - kScaleUnits, i), sums[i]), partial[i] = 0.0f;
       }
     }
   }
@@ -253,8 +230,9 @@ class GemvWorker {
     const int split = task_ % kSplits;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      if (const int pair = visits_.pair_of(pairs_, lane_id() % 4 * 2 + i % 2); pair >= 0) {
-        const float sum = !C::kDown && C::Router::kWeightInput ? sums[i] * slots_[pair].weight : sums[i];
+      if (const int token = lane_id() % 4 * 2 + i % 2, pair = pair_of(token); pair >= 0) {
+        const float sum =
+            !C::kDown && C::Router::kWeightInput ? sums[i] * round_.slot(token, pair).weight : sums[i];
         partials(strip_ - first_strip_, pair)[16 * split + i / 2 * 8 + lane_id() / 4] =
             split ? terms_[i / 2].scaled(sum) : terms_[i / 2].apply(sum);
       }
@@ -263,10 +241,9 @@ class GemvWorker {
   }
 
   const GemvArgs& args_;
-  const Slot* slots_;
+  const Round<kTopK>& round_;
   const uint8_t* input_;  // [input rows][kInputStride]
-  const int pair_count_;
-  const Visits<kTopK> visits_;
+  const Visits visits_;
   int first_item_, items_, first_strip_, strips_;
 
   // The warp's task, and the units of it that are in flight, for the rows g (0) and g + 8 (1) of each lane.
@@ -276,74 +253,6 @@ class GemvWorker {
   typename P::RowTerms terms_[2];
   typename Format::GlobalRow rows_[kUnroll][2];
   float scales_[kUnroll][2];
-};
-
-template <class C>
-__global__ __launch_bounds__(C::kThreads, 1) void gemv_kernel(const __grid_constant__ GemvArgs args) {
-  using Barrier = cutlass::arch::ClusterTransactionBarrier;
-  constexpr int kRowBytes = 2 * C::P::kK, kTopK = C::Router::kTopK;
-  extern __shared__ __align__(16) uint8_t input[];
-  __shared__ Slot slots[32];
-  __shared__ uint64_t input_arrived;
-  const int rows = C::input_rows(args.tokens), warp = warp_id();
-
-  // Up has published the routing before it releases down, so down loads weights while up ends.
-  if (C::kDown && warp == 1 && lane_id() < args.tokens * kTopK)
-    slots[lane_id()] = bit_cast<Slot>(__ldcg(reinterpret_cast<const int2*>(args.slots) + lane_id()));
-  if (threadIdx.x == 0) {
-    Barrier::init(&input_arrived, 1);
-    Barrier::arrive_and_expect_tx(&input_arrived, rows * kRowBytes);
-    cutlass::arch::fence_view_async_shared();
-  }
-  // Past K, inputs must be zero like the weights.
-  for (int byte = kRowBytes; byte < C::kInputBytes && threadIdx.x < rows; byte += 16)
-    *reinterpret_cast<uint4*>(input + threadIdx.x * C::kInputStride + byte) = {};
-  __syncthreads();
-
-  const auto copy_input = [&] {
-    wait_for_predecessor();
-#pragma unroll 1
-    for (int row = C::kWarps - 1 - warp; row < rows; row += C::kWarps) {  // the first warps route
-      if (cute::elect_one_sync())
-        cute::SM90_BULK_COPY_G2S::copy(args.input + row * kRowBytes, &input_arrived,
-                                       input + row * C::kInputStride, kRowBytes);
-    }
-  };
-  const bool publishes = !C::kDown && blockIdx.x == gridDim.x - 1;  // the CTA with the least work
-  if constexpr (!C::kDown) {
-    copy_input();
-    if (warp < args.tokens) {
-      const Slot slot = C::Router::route(args.routing, warp);
-      if (lane_id() < kTopK) slots[warp * kTopK + lane_id()] = slot;
-      if (lane_id() < kTopK && publishes) args.slots[warp * kTopK + lane_id()] = slot;
-    }
-    __syncthreads();
-  }
-
-  GemvWorker<C> worker(args, slots, input);
-  const bool busy = worker.start(warp);
-  if (busy) worker.fetch();
-  if (publishes) __threadfence(), __syncthreads();
-  release_successor();
-  if constexpr (C::kDown) copy_input();
-  Barrier::wait(&input_arrived, 0);
-  if (busy) worker.run();
-  __syncthreads();
-  if constexpr (C::kDown) {
-    worker.store_combined();
-  } else {
-    worker.prefetch_for_down();
-    worker.store_activated();
-  }
-}
-
-template <class C>
-struct GemvLaunch {
-  static void load() { allow_shared_memory(gemv_kernel<C>, 220 * 1024); }
-
-  static void run(const GemvArgs& args, size_t shared_bytes, const Device& device) {
-    launch(gemv_kernel<C>, {device.sms, C::kThreads, shared_bytes}, device, args);
-  }
 };
 
 }  // namespace moe
