@@ -11,6 +11,7 @@ class Deployment:
     ep: int = 1  # and the experts
     batch_invariant: bool = False
     capability: tuple[int, int] = (9, 0)  # of the GPU
+    all_to_all: str | None = None  # a server's dispatcher, as its forecast names them
 
 
 @dataclass(frozen=True)

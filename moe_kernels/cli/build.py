@@ -38,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--ep", type=arguments.positive, default=1, help="ranks that split the experts")
     add("--framework", type=str.lower, choices=forecast.SERVERS, help="build only what this server asks for")
+    model_options.add_all_to_all(parser)
     shapes: Any = {"type": model_options.three_sizes, "action": "append", "default": [], "metavar": "G,K,N"}
     add("--grouped-mm", **shapes, help="grouped_mm with such weights, in --format; may be repeated")
     add("--grouped-gemm", action="store_true", help="grouped_gemm, for any sizes, in --dtype")
@@ -101,7 +102,10 @@ def _units(args: argparse.Namespace) -> Iterator[Unit]:
     if args.arch != 90 and (model or args.grouped_mm or args.jax):
         raise ValueError(f"--arch: only --grouped-gemm can be built for {args.arch}; the rest is for 90")
     if model is not None:
-        yield from _layer_units(model, args.framework, Deployment(args.tp, args.ep, args.batch_invariant))
+        deployment = Deployment(
+            args.tp, args.ep, args.batch_invariant, all_to_all=model_options.all_to_all(args)
+        )
+        yield from _layer_units(model, args.framework, deployment)
     for groups, k, n in args.grouped_mm:
         for posed in inventory.matmul_problems(groups, k, n, args.format or args.dtype or "bf16", dtype):
             matmul = dataclasses.replace(posed, weights=sm90.FAMILY.foresee(posed.weights, False))

@@ -16,7 +16,7 @@ from ..adapters.serving import speed
 from ..common.errors import Declined
 from ..runtime import dispatch
 from ..spec.problems import LayerProblem
-from . import arguments
+from . import arguments, model_options
 
 _CHIPS = {f"sm_{number}": divmod(number, 10) for number in (75, 80, 86, 87, 89, 90, 100, 103, 120, 121)}
 _CARDS = {"a100": "sm_80", "l40s": "sm_89", "h100": "sm_90", "h200": "sm_90", "b200": "sm_100"}
@@ -37,12 +37,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--chip", type=str.lower, choices=[*_CHIPS, *_CARDS], default="sm_90", help="default: sm_90")
     add("--tp", type=arguments.positive, default=1, help="ranks that split the intermediate width")
     add("--ep", type=arguments.positive, default=1, help="ranks that split the experts")
+    model_options.add_all_to_all(parser)
     add("--json", action="store_true", help="print one JSON object")
 
 
-def _shape(problem: LayerProblem) -> dict[str, int]:
-    experts, hidden, intermediate = problem.w2.shape
-    return {"experts": experts, "top_k": problem.top_k, "hidden": hidden, "intermediate": intermediate}
+def _shape(problem: LayerProblem) -> dict[str, Any]:
+    (experts, hidden, intermediate), (batched, fp8_group) = problem.w2.shape, problem.arrival
+    shape = {"experts": experts, "top_k": problem.top_k, "hidden": hidden, "intermediate": intermediate}
+    tokens = " ".join(["batched"] * batched + ["fp8"] * bool(fp8_group))
+    return {**shape, "tokens": tokens} if tokens else shape
 
 
 def _entry(foreseen: Forecast, chip: str, request: str) -> dict[str, Any]:
@@ -89,11 +92,8 @@ def _print(report: dict[str, Any]) -> None:
             f"  {start}", "{format} on {backend}, activations down to {activation_precision}".format(**entry)
         )
         for shape in entry["shapes"]:
-            print(
-                "    {experts} experts, top {top_k}, hidden {hidden}, intermediate {intermediate}".format(
-                    **shape
-                )
-            )
+            sizes = "{experts} experts, top {top_k}, hidden {hidden}, intermediate {intermediate}"
+            print("   ", (sizes + ", from {tokens} tokens" * ("tokens" in shape)).format(**shape))
         for backend, reason in entry["declined"].items():
             print(f"    {backend} declines: {reason}")
         for note in entry["notes"]:
@@ -102,7 +102,9 @@ def _print(report: dict[str, Any]) -> None:
 
 def run(args: argparse.Namespace) -> int:
     chip = _CARDS.get(args.chip, args.chip)
-    deployment = Deployment(args.tp, args.ep, capability=_CHIPS[chip])
+    deployment = Deployment(
+        args.tp, args.ep, capability=_CHIPS[chip], all_to_all=model_options.all_to_all(args)
+    )
     request = speed.request() if args.framework in forecast.SERVERS else dispatch.resolve("auto")
     groups = _groups(forecast.of_model(args.model, args.revision, args.framework, deployment), chip, request)
     backends = [entry["backend"] for entry in groups for _ in entry["layers"]]

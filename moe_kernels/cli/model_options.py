@@ -1,9 +1,10 @@
-"""The arguments with which `build` and `tune` are told of a layer: a model, or shapes."""
+"""The arguments with which commands are told of a layer: a model or shapes, and a server's dispatcher."""
 
 import argparse
 import dataclasses
 
 from .. import checkpoint, measure
+from ..adapters import forecast
 from ..checkpoint import inventory
 from ..formats.dense import DTYPES
 from ..spec.activation import LAYER_ACTIVATIONS, Activation
@@ -21,6 +22,20 @@ def three_sizes(text: str) -> list[int]:
 def add_precision(parser: argparse.ArgumentParser) -> None:
     text = "the lowest that activations may be rounded to (default: the model's, or the format's)"
     parser.add_argument("--activation-precision", choices=PRECISIONS, help=text)
+
+
+def add_all_to_all(parser: argparse.ArgumentParser) -> None:
+    text = (
+        "the server's dispatcher: vLLM's --all2all-backend, or in SGLang deepep (its mode auto), "
+        "deepep_normal, deepep_low_latency, mooncake or nixl"
+    )
+    parser.add_argument("--all-to-all", metavar="NAME", help=text)
+
+
+def all_to_all(args: argparse.Namespace) -> str | None:
+    if args.all_to_all is not None and (args.framework not in forecast.SERVERS or args.ep == 1):
+        raise ValueError("--all-to-all goes with --framework vllm or sglang, and an --ep above 1")
+    return args.all_to_all
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -71,15 +71,24 @@ def recording():
 
 def _source(problem):
     laid_out = sm90.FAMILY.laid_out(problem) if problem.w2.layout == CHECKPOINT else problem
-    return launch.LayerPacker(laid_out, 132).source
+    return f"{problem.arrival}\n{launch.LayerPacker(laid_out, 132).source}"
+
+
+def _built(model, server, sizes):
+    forecasts = forecast.of_description(model, server, Deployment(**sizes))
+    return forecasts, [_source(problem) for each in forecasts for problem in each.problems]
+
+
+def unused(asked, model, server, **sizes):
+    """How many libraries are built that nothing asked for."""
+    return len(set(_built(model, server, sizes)[1]) - set(map(_source, asked)))
 
 
 def unforeseen(asked, model, server, **sizes):
     """The lines in which a source that was asked for differs from the nearest of those that are built."""
     assert asked
-    forecasts = forecast.of_description(model, server, Deployment(**sizes))
-    built = [_source(problem).splitlines() for each in forecasts for problem in each.problems]
-    if not built:
+    forecasts, sources = _built(model, server, sizes)
+    if not (built := [source.splitlines() for source in sources]):
         return [each.refusal for each in forecasts]
     differences = []
     for source in (_source(problem).splitlines() for problem in set(asked)):

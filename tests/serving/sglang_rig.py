@@ -39,14 +39,16 @@ def make_importable():
 
 
 @functools.cache
-def _join_groups():
+def _join_groups(world, rank, store):
     from sglang.srt import distributed
 
-    distributed.init_distributed_environment(1, 0, f"file://{tempfile.mkdtemp()}/store", 0, "gloo")
+    address = f"file://{store or tempfile.mkdtemp()}/store"
+    distributed.init_distributed_environment(world, rank, address, 0, "gloo")
     distributed.initialize_model_parallel()
 
 
-def start(**arguments):
+def start(rank=0, store=None, **arguments):
+    """With a folder to meet in, this process is one of two ranks."""
     make_importable()
     from sglang.srt.plugins import load_plugins
 
@@ -54,16 +56,16 @@ def start(**arguments):
     from sglang.srt.server_args import ServerArgs
 
     arguments = {"model_path": "dummy", "device": DEVICE, "moe_runner_backend": "moe_kernels"} | arguments
-    publish(ServerArgs(**arguments))
+    publish(ServerArgs(**arguments), rank, store)
 
 
-def publish(server_args):
+def publish(server_args, rank=0, store=None):
     from sglang.srt import runtime_context
     from sglang.srt.layers.moe.utils import initialize_moe_config
 
-    runtime_context.publish(server_args, role="scheduler", ranks=runtime_context.SpawnRanks(world_rank=0))
+    runtime_context.publish(server_args, role="scheduler", ranks=runtime_context.SpawnRanks(world_rank=rank))
     initialize_moe_config()
-    _join_groups()
+    _join_groups(2 if store else 1, rank, store)
 
 
 def parsed(settings):
@@ -134,18 +136,18 @@ def quant_config(kind):
     }.get(kind, lambda: None)()
 
 
-def build(checkpoint, kind=None, **options):
-    """`options` go to SGLang's `FusedMoE`."""
-    from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+def build(checkpoint, kind=None, experts=EXPERTS, **options):
+    """`options` go to SGLang's `FusedMoE`, or to the subclass that goes with the dispatcher."""
+    from sglang.srt.layers.moe.ep_moe.layer import get_moe_impl_class
 
     if checkpoint.fused:
         options |= {"gemm1_alpha": 1.702, "gemm1_clamp_limit": 7.0, "with_bias": True}
         options["use_weight_loader_fused"] = checkpoint.format == "dense"
     with torch.device(DEVICE), awq_allowed():
-        return FusedMoE(
-            EXPERTS,
-            HIDDEN,
-            checkpoint.intermediate,
+        return get_moe_impl_class(None)(
+            num_experts=experts,
+            hidden_size=HIDDEN,
+            intermediate_size=checkpoint.intermediate,
             params_dtype=torch.bfloat16,
             quant_config=quant_config(kind or checkpoint.kind),
             prefix=PREFIX,
@@ -187,16 +189,21 @@ def load(layer, checkpoint):
     return layer
 
 
-def shards(checkpoint, split, **options):
-    """The loaded layers of two ranks. Their results are partial sums."""
+def as_rank(rank, split):
+    """A context in which layers are built and loaded for one of two ranks."""
     from sglang.srt.runtime_context import get_parallel
 
+    place = {}
+    for group in ("tp", "attn_tp", f"moe_{split}"):
+        place |= {f"{group}_size": 2, f"{group}_rank": rank, f"{group}_group": None}
+    place["tp_group"] = SimpleNamespace(device=DEVICE, world_size=2)  # moe_wna16's loader asks
+    return get_parallel().override(**place)
+
+
+def shards(checkpoint, split, **options):
+    """The loaded layers of two ranks. Their results are partial sums."""
     for rank in range(2):
-        place = {}
-        for group in ("tp", "attn_tp", f"moe_{split}"):
-            place |= {f"{group}_size": 2, f"{group}_rank": rank, f"{group}_group": None}
-        place["tp_group"] = SimpleNamespace(device=DEVICE, world_size=2)  # moe_wna16's loader asks
-        with get_parallel().override(**place), sized_as_on_a_gpu(), foresight.recording() as asked:
+        with as_rank(rank, split), sized_as_on_a_gpu(), foresight.recording() as asked:
             layer = load(build(checkpoint, **options), checkpoint)
         assert layer.quant_method.served.backend == BACKEND
         assert foresight.unforeseen(asked, foresight.model_of(checkpoint), "sglang", **{split: 2}) == []

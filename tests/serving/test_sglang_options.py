@@ -32,8 +32,10 @@ def assert_left(layer, reason, runner="triton"):
 
 def test_every_option_is_classified():
     from sglang.srt import models
+    from sglang.srt.layers.moe.ep_moe.layer import DeepEPMoE
     from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
     from sglang.srt.layers.moe.moe_runner.base import DispatchMoeRunnerCore, MoeRunnerConfig
+    from sglang.srt.layers.moe.token_dispatcher import deepep, mooncake
     from sglang.srt.layers.moe.token_dispatcher.standard import StandardDispatchOutput
     from sglang.srt.layers.moe.topk import TopKOutputFormat
     from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase
@@ -42,7 +44,12 @@ def test_every_option_is_classified():
 
     folders = [Path(folder) for folder in models.__path__]
     passed = arguments(DispatchMoeRunnerCore.run_from_dispatch) - {"dispatch_output", "quant_info"}
-    added = set_by_models(folders, "(?<!shared_)experts") | set_on_self(FusedMoE)
+    added = set_by_models(folders, "(?<!shared_)experts") | set_on_self(FusedMoE) | set_on_self(DeepEPMoE)
+    dispatched = (
+        deepep.DeepEPNormalDispatchOutput,
+        deepep.DeepEPLLDispatchOutput,
+        mooncake.MooncakeDispatchOutput,
+    )
     found = {
         known.ARGUMENTS: arguments(FusedMoE.__init__),
         known.CONFIG: {field.name for field in dataclasses.fields(MoeRunnerConfig)}
@@ -50,6 +57,7 @@ def test_every_option_is_classified():
         known.ADDITIONS: added - set(attributes(build(Checkpoint("bf16")))) | {"forward"},
         known.METHOD: set(members(FusedMoEMethodBase)),
         known.CALL: {*StandardDispatchOutput._fields, *passed} - {"runner_config"},
+        known.DISPATCHED: passed.union(*(kind._fields for kind in dispatched)) - {"runner_config"},
     }
     assert not {(table.owner, name) for table, names in found.items() for name in names ^ table.classified}
     assert [format.name for format in TopKOutputFormat] == ["STANDARD", "BYPASSED", "PACKED"]

@@ -34,16 +34,19 @@ MODEL_CONFIG = SimpleNamespace(
 
 
 @functools.cache
-def start(world=1, rank=0, store=None):
+def start(world=1, rank=0, store=None, *, data_parallel=False):
     from vllm import distributed, plugins
     from vllm.config import set_current_vllm_config
     from vllm.v1.worker.workspace import init_workspace_manager
 
     plugins.load_general_plugins()
-    with set_current_vllm_config(engine_config(world)):
+    config = engine_config(1 if data_parallel else world)
+    with set_current_vllm_config(config):
         address = f"file://{store or tempfile.mkdtemp()}/store"
         distributed.init_distributed_environment(world, rank, address, 0, "gloo")
-        distributed.initialize_model_parallel(world, backend="gloo")
+        if data_parallel:  # any earlier, and the ranks would meet at a port
+            config.parallel_config.data_parallel_size, config.parallel_config.data_parallel_rank = world, rank
+        distributed.initialize_model_parallel(config.parallel_config.tensor_parallel_size, backend="gloo")
     if DEVICE == "cpu":
         torch.accelerator.empty_cache = lambda: None  # lets vLLM's workspace grow here as on a GPU
     init_workspace_manager(torch.empty(0, device=DEVICE).device)

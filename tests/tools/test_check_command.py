@@ -86,6 +86,8 @@ def test_a_named_back_end_is_the_only_one_asked(check, monkeypatch):
     [
         ([], {"model_type": "llama"}, "model_type llama is not a known family"),
         (["--ep", "9"], {}, "8 experts"),
+        (["--ep", "2", "--all-to-all", "deepep"], {}, "--all-to-all goes with --framework"),
+        (["--framework", "vllm", "--all-to-all", "deepep_v2"], {}, "an --ep above 1"),
         (["--framework", "transformers"], {"model_type": "llama"}, "has no module of experts"),
         (["--framework", "transformers"], {"model_type": "novel"}, "novel"),
     ],
@@ -144,11 +146,35 @@ BLOCKS = compressed({"type": "float", "strategy": "block", "block_structure": [1
         ("vllm --chip a100", None, 3, "dense on triton"),
         ("sglang --chip l40s", GPTQ, 4, "int4 weights, which would run on triton"),
         ("vllm --chip b200", FP8, 4, "sm_100, on which we are not known to be as fast"),
+        (
+            "vllm --ep 2 --all-to-all deepep_low_latency",
+            FP8,
+            0,
+            "top 1, hidden 2048.*from batched fp8 tokens",
+        ),
+        ("vllm --ep 2 --all-to-all deepep_v2", GPTQ, 0, "top 2, hidden 256, intermediate 1408\n$"),
+        ("vllm --ep 2 --all-to-all moonep", None, 4, "the moonep dispatcher"),
+        ("sglang --ep 2 --all-to-all deepep", FP8, 0, "from batched fp8 tokens.*top 2.*from fp8 tokens"),
+        ("sglang --ep 2 --all-to-all nixl", None, 0, "top 1, hidden 256.*from batched tokens"),
+        ("sglang --ep 2 --all-to-all deepep_v2", FP8, 4, "the deepep_v2 dispatcher"),
+        ("sglang --ep 2 --tp 2 --all-to-all deepep", FP8, 4, "splits only the experts"),
     ],
 )
 def test_a_server_splits_and_loads_in_its_own_way(check, arguments, declared, status, said):
     found, text = check("--framework", *arguments.split(), quantization_config=declared)
     assert found == status and re.search(said, text, re.DOTALL), text
+
+
+@pytest.mark.parametrize(
+    ("arguments", "libraries"),
+    [("vllm --all-to-all deepep_low_latency", 1), ("sglang --all-to-all deepep", 2), ("vllm", 3)],
+)
+def test_build_makes_a_library_for_each_form_in_which_tokens_arrive(tmp_path, arguments, libraries):
+    """Unless a dispatcher is named, vLLM may route in our call, bring ids, or gather fp8 tokens."""
+    (tmp_path / "config.json").write_text(json.dumps(QWEN | {"quantization_config": FP8}))
+    options = "--ep", "2", "--emit-source", "--out", str(tmp_path / "out"), "--framework"
+    assert main(["build", str(tmp_path), *options, *arguments.split()]) == 0
+    assert len(list((tmp_path / "out").glob("*.cu"))) == libraries
 
 
 @pytest.mark.parametrize(

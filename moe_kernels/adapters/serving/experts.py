@@ -10,18 +10,27 @@ from ...common.checks import FLOATS, MAX_EXPERTS, MAX_TOP_K
 from ...common.errors import Declined
 from ...formats.base import CHECKPOINT
 from ...formats.fragments import FP8_LAYOUT
-from ...functional import fused_experts, fused_moe
+from ...functional import batched_experts, fused_experts, fused_moe
 from ...runtime import dispatch
-from ...spec.problems import Options, layer_problem
+from ...spec.problems import PLAIN, Arrival, LayerProblem, Options, layer_problem
 from ...spec.routing import Routing
+from ...spec.tokens import FP8
 from ...spec.weights import ExpertWeights
 from ...spec.workspace import workspace_bytes
+from . import balancing
+from .arrivals import posed
 from .parameters import Parameters
 from .policy import Unserved, probing, strict
 from .speed import request
 
 # Static scales of the activations, where each token's own is at least as exact; and what the tensors repeat.
 _UNREAD = ("input_scale", "input_global_scale", "weight_shape")
+
+_Choice = dispatch.Choice[tuple[ExpertWeights, ExpertWeights]]
+
+
+def _layouts(choice: _Choice) -> tuple[str, ...]:
+    return tuple(weights.layout for weights in choice.served)
 
 
 def check_limits(dtype: torch.dtype, experts: int, top_k: int) -> None:
@@ -38,7 +47,9 @@ class ServedExperts:
     def __init__(
         self, w13: Parameters, w2: Parameters, *, name: str, dtype: torch.dtype, **options: Any
     ) -> None:
-        """`options` are `activation`, `activation_precision`, `weight_input` and `batch_invariant`."""
+        """`options` are `activation`, `activation_precision`, `weight_input`, `batch_invariant`, and any
+        `arrivals`: all forms in which the tokens will come."""
+        self.arrivals: tuple[Arrival, ...] = options.pop("arrivals", (PLAIN,))
         self._projections, self._name, self._dtype = (w13, w2), name, dtype
         self._weight_input, self._options = options.pop("weight_input"), options
         self.backend = ""  # chosen by the first `prepare`
@@ -57,7 +68,15 @@ class ServedExperts:
             for projection in self._projections:
                 projection.read(layer)
 
-    def prepare(self, layer: nn.Module, top_k: int, routing: Routing | None = None, logits: int = 0) -> None:
+    def prepare(
+        self,
+        layer: nn.Module,
+        top_k: int,
+        routing: Routing | None = None,
+        logits: int = 0,
+        *,
+        balanced: balancing.Ranks = None,
+    ) -> None:
         """Follows every load. Calls will route by `routing` over `logits` experts, or else bring ids."""
         if all(projection.is_converted(layer) for projection in self._projections):
             return
@@ -67,18 +86,18 @@ class ServedExperts:
         settings: dict[str, Any] = dict(self._options, weight_input=self._weight_input, backend=wanted)
         options = Options(precision=settings.pop("activation_precision"), **settings)
         spec = routing.spec(logits) if routing else None
-        problem = layer_problem(self._dtype, w13, w2, top_k, spec, options)
+        problem = posed(layer_problem(self._dtype, w13, w2, top_k, spec, options), self.arrivals[0])
         layouts = [projection.layout for projection in self._projections]
         if (
             problem.wants_fp8_layout and not first and not {*layouts} & {CHECKPOINT, FP8_LAYOUT}
         ):  # the first weights did not fit that
             problem = dataclasses.replace(problem, precision="16bit")
-        try:
-            choice = dispatch.prepare_layer(problem, w13, w2, wanted)
-        except Declined as reason:
-            cause = " (MOE_KERNELS_STRICT is set)" if strict() else ""
-            raise Declined(f"{self._name}: {reason}{cause}") from None
-        if not first and layouts != [weights.layout for weights in choice.served]:
+        choice = self._choose(problem, w13, w2, wanted)
+        if first and not balancing.agree(_layouts(choice), balanced):
+            choice = self._choose(dataclasses.replace(problem, precision="16bit"), w13, w2, wanted)
+            choice.declined[f"{choice.backend} with fp8 activations"] = "some rank's scales do not allow it"
+            balancing.insist(_layouts(choice), balanced, self._name)
+        if not first and tuple(layouts) != _layouts(choice):
             raise Declined(
                 f"{self._name}: the new weights' scales need another layout than the kernels were built "
                 "for; restart from the new checkpoint"
@@ -86,19 +105,34 @@ class ServedExperts:
         for projection, weights in zip(self._projections, choice.served, strict=True):
             projection.store(layer, weights)
         if first:
-            self.backend, self.declined = choice.backend, choice.declined
+            self.backend, self.declined, self._problem = choice.backend, choice.declined, problem
             self._warm_up(layer, top_k, routing, logits)
+
+    def _choose(self, problem: LayerProblem, w13: ExpertWeights, w2: ExpertWeights, wanted: str) -> _Choice:
+        try:
+            return dispatch.prepare_layer(problem, w13, w2, wanted)
+        except Declined as reason:
+            cause = " (MOE_KERNELS_STRICT is set)" if strict() else ""
+            raise Declined(f"{self._name}: {reason}{cause}") from None
 
     def _warm_up(self, layer: nn.Module, top_k: int, routing: Routing | None, logits: int) -> None:
         """The first call builds the kernels, and must not come during the capture of a graph."""
         w2 = self.weights(layer)[1]
         x = torch.zeros(1, w2.shape[1], dtype=self._dtype, device=w2.device)
-        if routing is None:
-            ids = x.new_zeros(1, top_k, dtype=torch.int32)
-            self.experts(layer, x, ids.float(), ids)
-        else:
+        if routing is not None:
             nowhere = x.new_full((logits,), -1, dtype=torch.int32) if logits != w2.shape[0] else None
             self.moe(layer, x, x.new_zeros(1, logits), routing, expert_map=nowhere)
+            return
+        ids = x.new_zeros(1, top_k, dtype=torch.int32)
+        for batched, fp8_group in self.arrivals:
+            rows = x.repeat(w2.shape[0], 1, 1) if batched else x
+            call = {"out": torch.empty_like(rows)}
+            if fp8_group:
+                rows, call["x_scale"] = rows.to(FP8), torch.ones_like(rows[..., ::fp8_group]).float()
+            if batched:
+                self.batched(layer, rows, ids.new_ones(len(rows)), **call)
+            else:
+                self.experts(layer, rows, ids.float(), ids, **call)
 
     def restore(self, layer: nn.Module) -> None:
         """Precedes a reload, if the framework does not rebuild the parameters itself."""
@@ -112,6 +146,10 @@ class ServedExperts:
     def workspace_bytes(self, layer: nn.Module, tokens: int, top_k: int) -> int:
         return workspace_bytes(*self.weights(layer), tokens, top_k)
 
+    def batched_bytes(self, rows: int) -> int:
+        """The workspace of a layer whose tokens arrive batched, for the rows of all experts."""
+        return self._problem.scratch_bytes(rows)
+
     def moe(
         self, layer: nn.Module, x: torch.Tensor, logits: torch.Tensor, routing: Routing, **call: Any
     ) -> torch.Tensor:
@@ -122,6 +160,10 @@ class ServedExperts:
         """`choice` is the weights and the ids."""
         call.update(self._options, weight_input=self._weight_input, backend=self.backend)
         return fused_experts(x, *self.weights(layer), *choice, **call)
+
+    def batched(self, layer: nn.Module, x: torch.Tensor, counts: torch.Tensor, **call: Any) -> torch.Tensor:
+        w13, w2 = self.weights(layer)
+        return batched_experts(x, w13, w2, counts, backend=self.backend, **self._options, **call)
 
     def describe(self) -> str:
         reasons = "; ".join(f"{name}: {reason}" for name, reason in self.declined.items())

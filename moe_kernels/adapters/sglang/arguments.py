@@ -20,6 +20,7 @@ from ..serving.hooks import SGLANG
 from ..serving.options import optional
 from ..serving.policy import Unserved, check_obstacles, leave
 from ..serving.speed import Capability, slow_chip
+from . import dispatchers
 from .known import NAMING_A_RUNNER
 
 TARGET, DRAFT = "moe_runner_backend", "speculative_moe_runner_backend"
@@ -70,7 +71,10 @@ def _server_obstacles(server_args: Any) -> dict[str, Any]:
         f"the {value('device')} device": value("device") not in ("cuda", "cpu"),
         "ROCm": torch.version.hip is not None,
         "LoRA": value("enable_lora") or value("lora_paths"),
-        f"the {value('moe_a2a_backend')} dispatcher": value("moe_a2a_backend") != "none",
+        f"the {value('moe_a2a_backend')} dispatcher": value("moe_a2a_backend") not in dispatchers.SERVED,
+        # It starts the combine while DeepGEMM's second GEMM runs, which signals each finished block.
+        "single-batch overlap": value("enable_single_batch_overlap") and value("moe_a2a_backend") != "none",
+        "elastic expert parallelism": value("elastic_ep_backend") is not None,
         "KTransformers": value("kt_weight_path") is not None,
         "paged experts": value("enable_paged_experts"),
         "--dwdp-size": value("dwdp_size") > 1,

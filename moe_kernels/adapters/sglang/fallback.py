@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import msgspec
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+from sglang.srt.layers.moe.token_dispatcher.standard import StandardDispatcher
 from sglang.srt.layers.moe.utils import MoeRunnerBackend, current_moe_backends
 from sglang.srt.runtime_context import get_model
 
@@ -36,8 +37,11 @@ def settle(layer: FusedMoE, backend: MoeRunnerBackend, reason: str) -> None:
 
 
 def is_loaded_our_way(layer: FusedMoE) -> bool:
-    """Neither Triton's runner nor Marlin's reads divided groups, mxfp8, or an fp8 method's FP4 experts."""
+    """Neither Triton's runner nor Marlin's reads divided groups, mxfp8, or an fp8 method's FP4 experts. Nor
+    do they follow an all-to-all."""
     method = layer.quant_method
+    if not isinstance(layer.dispatcher, StandardDispatcher):
+        return True
     is_divided = translate.group_repeats(schemes.plan(layer, method), layer) > 1
     return bool(is_divided or optional(method, "use_mxfp8") or optional(method, "is_fp4_expert"))
 

@@ -11,14 +11,17 @@ from ...spec.activation import Activation
 from ...spec.problems import LayerProblem
 from ...spec.routing import Routing
 from ..deployment import Deployment, Forecast
+from ..serving import arrivals, schemes
 from ..serving import forecast as common
-from ..serving import schemes
 from ..serving.experts import check_limits
 from ..serving.groups import FINEST
 from ..serving.policy import Unserved, check_obstacles
-from . import activations, known
+from . import activations, dispatchers, known
 
 _W4A8_MODELS = ("deepseek_v4", "deepseek_v41")  # of those with mxfp4 experts in an fp8 checkpoint
+# The --deepep-mode of each name that `Deployment.all_to_all` may have.
+_MODES = {"deepep": "auto", **{f"deepep_{mode}": mode for mode in dispatchers.MODES}}
+_MODES |= dict.fromkeys(dispatchers.BATCHING, "low_latency")
 
 
 def _activation(given: Activation) -> Activation:
@@ -82,14 +85,26 @@ def _problem(rank: ModelDescription, deployment: Deployment) -> LayerProblem:
     return dataclasses.replace(problem, w13=w13, w2=w2)
 
 
+def _dispatched(problem: LayerProblem, name: str | None) -> list[LayerProblem]:
+    if name is None:
+        return [problem]
+    check_obstacles({f"{name} with activations in {problem.dtype}": problem.dtype != torch.bfloat16})
+    in_fp8 = arrivals.wants_fp8(problem.w13.format, problem.precision, problem.w13.k)
+    forms = dispatchers.arrivals(_MODES[name], in_fp8, problem.weight_input)
+    return [arrivals.posed(problem, each) for each in forms]
+
+
 def forecast(kind: ModelDescription, deployment: Deployment) -> Forecast:
     kind = common.in_16_bits(kind, torch.bfloat16 if kind.model_type.startswith("gemma") else torch.float16)
-    scheme, ep = common.scheme_of(kind), deployment.ep
+    scheme, ep, name = common.scheme_of(kind), deployment.ep, deployment.all_to_all
     is_compressed = kind._method == "compressed-tensors"
     check_obstacles(
         {
             f"{kind.model_type} needs one of SGLang's runners": kind.model_type in known.NAMING_A_RUNNER,
             f"{kind.experts} experts, which {ep} ranks cannot split evenly": kind.experts % ep,
+            f"the {name} dispatcher": name is not None and name not in _MODES,
+            "both --tp and a dispatcher, under which SGLang splits only the experts": name
+            and deployment.tp > 1,
             schemes.UNLOADED_ZERO_POINTS: is_compressed and scheme and scheme.zero_points,
             "compressed-tensors' mxfp8, which SGLang does not load": is_compressed and kind.format == "mxfp8",
         }
@@ -98,7 +113,7 @@ def forecast(kind: ModelDescription, deployment: Deployment) -> Forecast:
     # Whether it fuses a shared expert that fits depends on the model, the format and several flags.
     if ep == 1 and (kind.shared_intermediate, kind._block_hidden) == (kind.intermediate, kind.hidden):
         ranks.append(_with_shared_expert(ranks[0]))
-    problems = tuple(_problem(rank, deployment) for rank in ranks)
+    problems = tuple(each for rank in ranks for each in _dispatched(_problem(rank, deployment), name))
     notes: dict[str, object] = {
         "W8A8 needs --quantization w8a8_int8": scheme and scheme.precision == "int8",
         "SGLang's other mxfp8 layers need Blackwell": kind._method == "mxfp8",

@@ -24,10 +24,11 @@ from moe_kernels_plugins import SGLANG_BACKEND
 from ..serving.experts import ServedExperts
 from ..serving.hooks import SGLANG, require, take_over
 from ..serving.policy import Unserved, leave, probing, report
-from . import known, translate
+from . import all_to_all, known, translate
 from .arguments import DRAFT, TARGET, own_choice
+from .core import Core
 from .fallback import REASON, as_if_chosen, hand_back, is_loaded_our_way, settle
-from .method import OVERRIDES, Core, Method
+from .method import OVERRIDES, Method
 
 # While a model is built for the second time: the reason for leaving a layer, by its prefix and its number.
 _foreseen: dict[tuple[str, int], str] = {}
@@ -97,15 +98,17 @@ def _build_layer(build: Callable[..., None], layer: FusedMoE, *args: Any, **kwar
             raise Unserved(foreseen)
         known.ARGUMENTS.check_call(build, layer, *args, **kwargs)
         build(layer, *args, **kwargs | {"quant_method": _Undecided(kwargs.get("quant_method"))})
-        # As with Triton, the scaling is the runner's: not every model looks at this flag.
-        layer.should_fuse_routed_scaling_factor_in_topk = False
+        layer.should_fuse_routed_scaling_factor_in_topk = all_to_all.router_scales(layer)
         return layer.quant_method.note_construction(layer)
     except Unserved as unserved:
         reason = leave(kwargs.get("prefix") or "an MoE layer", str(unserved))
-    layer.__dict__ = untouched
-    backend = MoeRunnerBackend(own_choice(DRAFT if current_moe_backends().is_draft else TARGET))
-    with as_if_chosen(backend):
-        build(layer, *args, **kwargs)
+    own = MoeRunnerBackend(own_choice(DRAFT if current_moe_backends().is_draft else TARGET))
+    for backend in (own, MoeRunnerBackend.DEEP_GEMM):
+        layer.__dict__ = dict(untouched)
+        with as_if_chosen(backend):
+            build(layer, *args, **kwargs)
+        if not all_to_all.needs_deep_gemm(layer):
+            break
     settle(layer, backend, reason)
 
 

@@ -25,10 +25,10 @@ CONFIG = Known(
 # Set on a finished layer or its method.
 ADDITIONS = Known(
     "the layer",
-    honoured="inference_moe_w13_interleaved",
-    # An offloader's `forward` calls the layer's own. Then the loader's, and those of methods that we decline.
+    honoured="inference_moe_w13_interleaved deprecate_flag deepep_mode",
+    # An offloader's `forward` calls the layer's own. Then the loader's, and those of kernels that do not run.
     harmless="""forward use_padded_loading loaded_intermediate_size
-        _minimax_activation _skip_aiter_moe_shuffle fp8_activations""",
+        _minimax_activation _skip_aiter_moe_shuffle fp8_activations use_w4afp8""",
     lacking="post_expert_norm use_megamoe _identity",
 )
 METHOD = Known(
@@ -44,6 +44,13 @@ CALL = Known(
     honoured="hidden_states topk_output",
     harmless="hidden_states_pre_quant",
     lacking="hidden_states_scale hooks",
+)
+# What an all-to-all dispatcher passes instead. We count each expert's rows ourselves.
+DISPATCHED = Known(
+    "the call",
+    honoured="hidden_states hidden_states_scale topk_ids topk_weights masked_m expected_m",
+    harmless="num_recv_tokens_per_expert",
+    lacking="per_token_scale hooks",
 )
 # Models that demand one of SGLang's runners by name: the `model_type`, and how its architectures start.
 NAMING_A_RUNNER = {

@@ -1,10 +1,11 @@
 """SGLang's description of a layer in our terms. Whatever has no translation raises `Unserved`."""
 
+from sglang.srt.layers.moe.ep_moe.layer import DeepEPMoE
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
 from sglang.srt.layers.moe.moe_runner.base import MoeRunnerConfig
 from sglang.srt.layers.quantization.modelopt_quant import ModelOptNvFp4FusedMoEMethod
 from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod
-from sglang.srt.runtime_context import get_device
+from sglang.srt.runtime_context import get_device, get_exec
 from torch import nn
 
 from ...spec.activation import Activation
@@ -19,11 +20,12 @@ from .arguments import capability
 from .parameters import Parameters
 
 _SCALING_OFF_CUDA = ("deepseek_v2", "glm4_moe", "glm4_moe_lite", "minicpm5")  # modules of sglang.srt.models
+_LISTING_EARLY = ("bailing_moe", "sarvam_moe")
 
 
 def check_layer(layer: FusedMoE) -> None:
     config = layer.moe_runner_config
-    if type(layer) is not FusedMoE:
+    if type(layer) not in (FusedMoE, DeepEPMoE):
         raise Unserved(f"the layer class {type(layer).__name__}")
     if config.no_combine_rows:
         raise Unserved("an output of uncombined rows")
@@ -80,6 +82,11 @@ def scales_by_itself(block: nn.Module) -> bool:
 
 
 def check_block(block: nn.Module, layer: FusedMoE) -> None:
-    """Inkling never calls an unquantised layer."""
+    """Inkling never calls an unquantised layer. Some models list the tensors that load balancing moves before
+    we have replaced or added any."""
+    if _is_from(block, *_LISTING_EARLY) and layer.quant_config and get_exec().moe.enable_eplb:
+        raise Unserved(
+            "load balancing of quantised weights, which this model lists before they are processed"
+        )
     if _is_from(block, "inkling_common.moe") and isinstance(layer.quant_method, UnquantizedFusedMoEMethod):
         raise Unserved("Inkling's own kernel reads these weights")

@@ -12,10 +12,11 @@ from ...formats import mxfp4
 from ...spec.activation import Activation
 from ...spec.routing import RoutingSpec
 from ..deployment import Deployment, Forecast
+from ..serving import arrivals
 from ..serving import forecast as common
 from ..serving.groups import FINEST
 from ..serving.policy import Unserved, check_obstacles
-from . import activations
+from . import activations, dispatchers
 
 _LEAST_WIDTHS = {"kimi_linear": 256}  # to which a model pads a tensor-parallel rank's
 _W4A8_MODELS = ("deepseek_v4",)  # of those with mxfp4 experts in an fp8 checkpoint
@@ -81,8 +82,17 @@ def forecast(kind: ModelDescription, deployment: Deployment) -> Forecast:
     kind, tp, ep = common.in_16_bits(kind, torch.bfloat16), deployment.tp, deployment.ep
     check_obstacles({"both --tp and --ep: vLLM splits either the width or the experts": min(tp, ep) > 1})
     scheme, activation = common.scheme_of(kind), _activation(kind)
+    dispatcher = (
+        dispatchers.named(deployment.all_to_all or dispatchers.DEFAULT) if ep > 1 else dispatchers.NONE
+    )
+    dispatcher.check_weights(kind.routing.weight_input, kind.routing.top_k)
+    kind = dataclasses.replace(kind, hidden=dispatcher.padded(kind.hidden))
     sizes = itertools.product(_widths(kind, tp), inventory.expert_counts(kind, ep))
     ranks = (dataclasses.replace(_rank(kind, scheme, width), experts=count) for width, count in sizes)
     posed = [common.problem(each, activation, deployment) for each in ranks]
-    problems = (dataclasses.replace(each, routing=routing) for each in posed for routing in _routings(kind))
-    return Forecast(kind.layers, kind.format, tuple(problems), notes=common.notes(kind, scheme, {}))
+    # Unless a dispatcher is named, the ranks may have the same tokens, and then none is used.
+    routings = [] if deployment.all_to_all and ep > 1 else _routings(kind)
+    problems = [dataclasses.replace(each, routing=routing) for each in posed for routing in routings]
+    problems += [arrivals.posed(p, dispatcher.arrival(p.w13.format, p.precision, kind.hidden)) for p in posed]
+    distinct = tuple(dict.fromkeys(problems))
+    return Forecast(kind.layers, kind.format, distinct, notes=common.notes(kind, scheme, {}))

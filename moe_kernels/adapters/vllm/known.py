@@ -57,9 +57,8 @@ ROUTER = Known(
 # What the modular kernel passes to its experts.
 CALL = Known(
     "the call",
-    honoured="output hidden_states topk_weights topk_ids expert_map workspace2",
-    # What the layer has told us already, and counts that we make ourselves.
-    harmless="""w1 w2 activation global_num_experts apply_router_weight_on_input workspace13
-        expert_tokens_meta""",
-    lacking="a1q_scale a2_scale post_gemm2_hook",
+    honoured="output hidden_states a1q_scale topk_weights topk_ids expert_map expert_tokens_meta workspace2",
+    # What the layer has told us already.
+    harmless="w1 w2 activation global_num_experts apply_router_weight_on_input workspace13",
+    lacking="a2_scale post_gemm2_hook",
 )

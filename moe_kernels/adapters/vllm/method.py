@@ -8,18 +8,17 @@ from vllm import envs
 from vllm.config import get_current_vllm_config, set_current_vllm_config
 from vllm.model_executor.layers.fused_moe.config import FusedMoEQuantConfig
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
-from vllm.model_executor.layers.fused_moe.oracle.base import make_moe_kernel
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padding_mask
 from vllm.v1.worker.workspace import current_workspace_manager, is_workspace_manager_initialized
 
 from ...spec.routing import Routing
+from ..serving import balancing
 from ..serving.experts import ServedExperts
 from ..serving.groups import refined
 from ..serving.options import attributes
 from ..serving.policy import Unserved, probing
-from . import fallback, known, schemes, translate
-from .modular import MoeKernelsExperts
+from . import fallback, known, modular, schemes, translate
 
 OVERRIDES = ("process_weights_after_loading", "is_monolithic", "apply", "apply_monolithic", "supports_eplb")
 _NEVER_PADDED = 2  # tokens: vLLM captures graphs for 1 and 2
@@ -47,7 +46,7 @@ class Method(FusedMoEMethodBase):
             for name, parameter in layer.named_parameters(recurse=False):
                 if name.startswith(("w13_", "w2_")) and parameter.dim() == 3:
                     parameter.data.zero_()
-        self.experts_cls = MoeKernelsExperts
+        self.experts_cls = modular.MoeKernelsExperts
         self.served = self._translate(layer)
 
     def note_construction(self, layer: RoutedExperts) -> None:
@@ -64,6 +63,7 @@ class Method(FusedMoEMethodBase):
     def _translate(self, layer: RoutedExperts) -> ServedExperts:
         scheme = schemes.scheme(layer, self, self._config)
         translate.check_scheme(scheme, self.moe)
+        arrival = translate.dispatcher(self.moe).arrival(scheme.format, scheme.precision, self.moe.hidden_dim)
         served = ServedExperts(
             *translate.parameters(layer, self, scheme),
             name=layer.layer_name,
@@ -72,19 +72,22 @@ class Method(FusedMoEMethodBase):
             activation_precision=scheme.precision,
             weight_input=layer.apply_router_weight_on_input,
             batch_invariant=envs.VLLM_BATCH_INVARIANT,
+            arrivals=(arrival,),
         )
         served.check_names(layer, harmless=("e_score_correction_bias",))
         return served
 
     def get_fused_moe_quant_config(self, layer: RoutedExperts) -> FusedMoEQuantConfig:
-        """Empty, so that no dispatcher quantises the tokens."""
+        """Empty, so that nothing takes these weights for those of one of vLLM's kernels."""
         return FusedMoEQuantConfig.make()
 
     def process_weights_after_loading(self, layer: RoutedExperts) -> None:
+        balanced = translate.balanced_ranks(self.moe)
         if first := not self.served.backend:
             try:
                 self._judge_again(layer)
             except Unserved as reason:
+                balancing.insist(None, balanced, layer.layer_name)
                 with set_current_vllm_config(self._config):
                     fallback.hand_back(layer, reason, self._sizes)
                     return layer.quant_method.process_weights_after_loading(layer)
@@ -92,17 +95,12 @@ class Method(FusedMoEMethodBase):
             routing = translate.routing(layer, runner.router, self._config)
         else:
             routing = self._routing and dataclasses.replace(self._routing, bias=layer.e_score_correction_bias)
-        self.served.prepare(layer, translate.slots(layer), routing, self.moe.num_experts)
+        self.served.prepare(layer, translate.slots(layer), routing, self.moe.num_experts, balanced=balanced)
         self._routing = routing and dataclasses.replace(routing, bias=None)
         if first and routing is None:
             self.moe_quant_config = self.get_fused_moe_quant_config(layer)
-            self.moe_kernel = make_moe_kernel(
-                self.moe_quant_config,
-                self.moe,
-                MoeKernelsExperts,
-                layer._expert_routing_tables(),
-                experts_kwargs={"layer": layer, "served": self.served},
-            )
+            with set_current_vllm_config(self._config):
+                self.moe_kernel = modular.kernel(layer, self.served)
 
     def apply_monolithic(
         self,

@@ -2,9 +2,9 @@
 
 import torch
 from vllm.config import VllmConfig
+from vllm.distributed import get_ep_group
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
-from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEActivationFormat
 from vllm.model_executor.layers.fused_moe.oracle.fp8 import pad_tp_shard_to_weight_blocks
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.fused_moe.router.fused_moe_router import FusedMoERouter
@@ -13,13 +13,14 @@ from vllm.platforms import current_platform
 from ...formats import microscaling
 from ...spec.activation import Activation
 from ...spec.routing import Routing
+from ..serving.balancing import Ranks
 from ..serving.experts import check_limits
 from ..serving.groups import repeats
 from ..serving.options import attributes, optional
 from ..serving.policy import check_obstacles
 from ..serving.schemes import Scheme
 from ..serving.speed import check_speed
-from . import activations, known
+from . import activations, dispatchers, known
 from .parameters import Parameters
 
 # Exact names: a subclass may compute something else.
@@ -31,9 +32,7 @@ _MX_BLOCK = [1, microscaling.GROUP]
 
 def check_layer(layer: RoutedExperts, config: VllmConfig) -> None:
     moe, parallel = layer.moe_config, layer.moe_config.moe_parallel_config
-    known_dispatch = not parallel.use_all2all_kernels or (
-        parallel.use_ag_rs_all2all_kernels or parallel.use_deepep_ht_kernels
-    )
+    all_to_all = dispatcher(moe)
     architectures = optional(config.model_config, "architectures") or ()
     obstacles = {
         f"the {current_platform.device_name} platform": not (
@@ -41,8 +40,9 @@ def check_layer(layer: RoutedExperts, config: VllmConfig) -> None:
         ),
         "LoRA": moe.is_lora_enabled,
         f"the layer class {type(layer).__name__}": type(layer).__name__ not in _LAYERS,
-        f"the {parallel.all2all_backend} dispatcher": not known_dispatch or parallel.use_passthrough_all2all,
-        "activations batched by expert": moe.activation_format != FusedMoEActivationFormat.Standard,
+        "activations batched by expert": moe.activation_format.is_batched != all_to_all.batched,
+        "deepep_v2_do_expand": parallel.use_deepep_v2_kernels
+        and optional(config.kernel_config, "deepep_v2_do_expand"),
         "elastic expert parallelism": config.parallel_config.enable_elastic_ep,
         "--monokernel": config.kernel_config.monokernel,
         "weights that the cache daemon has laid out": config.load_config.load_format == "ipc_cache"
@@ -59,7 +59,19 @@ def check_layer(layer: RoutedExperts, config: VllmConfig) -> None:
     known.CONFIG.check_fields(moe)
     known.PARALLEL.check_fields(parallel)
     check_limits(moe.in_dtype, moe.num_experts, slots(layer))
+    all_to_all.check_weights(layer.apply_router_weight_on_input, slots(layer))
     activation(moe)
+
+
+def dispatcher(moe: FusedMoEConfig) -> dispatchers.Dispatcher:
+    """vLLM ignores the back end unless ranks with different tokens split the experts."""
+    parallel = moe.moe_parallel_config
+    is_used = parallel.use_all2all_kernels or parallel.use_passthrough_all2all
+    return dispatchers.named(parallel.all2all_backend) if is_used else dispatchers.NONE
+
+
+def balanced_ranks(moe: FusedMoEConfig) -> Ranks:
+    return get_ep_group().cpu_group if moe.use_ep and moe.moe_parallel_config.enable_eplb else None
 
 
 def slots(layer: RoutedExperts) -> int:
