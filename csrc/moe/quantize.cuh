@@ -15,6 +15,15 @@ struct Quantizer {
   // so it spoils the amax.
   MOE_DEVICE static float larger(float a, float b) { return kInteger ? at_least(a, b) : fmaxf(a, b); }
 
+  // Of each run of kLanes, in all of them.
+  template <int kLanes>
+  MOE_DEVICE static float largest_of_lanes(float value) {
+#pragma unroll
+    for (int distance = 1; distance < kLanes; distance *= 2)
+      value = larger(value, __shfl_xor_sync(kAllLanes, value, distance));
+    return value;
+  }
+
   template <class Element>
   MOE_DEVICE static float amax(const uint4& values) {
     const auto magnitude = [](uint32_t pair) { return __habs2(bit_cast<Pair<Element>>(pair)); };

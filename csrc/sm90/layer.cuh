@@ -82,7 +82,8 @@ struct Layer {
     Choices* choices = scratch.take<Choices>(1);
     uint8_t* h = scratch.take<uint8_t>(2 * tokens * Router::kTopK * kIntermediate);
     const int round_pairs = schedule.round_pairs;
-    GemvArgs up{args.routing, args.w13, args.x, h, choices, tokens, round_pairs, args.x_scale};
+    GemvArgs up{args.routing, args.w13, args.x, h, choices, tokens, round_pairs};
+    up.token_scales = args.x_scale;
     up.next_weights = args.w2.data, up.next_stride = Down::kExpertStride;
     up.next_bytes = (Down::kLines - 1) * Down::kLineStride;  // the last line may be shorter than its stride
     GemvUp::run(schedule.up_variant, up, schedule.up_shared_bytes, args);

@@ -204,6 +204,37 @@ def test_expected_rows_is_only_a_hint(target, format, group):
         experts.check_batched(experts.batched(x, **call, expected_rows=hint), values, call["counts"])
 
 
+@pytest.mark.parametrize(
+    ("format", "shape", "gated", "layout"),
+    [
+        ("fp8-block", (6, 384, 256), True, {}),
+        ("fp8-tensor", (6, 400, 208), False, {"dtype": torch.float16}),
+        ("fp8-channel", (6, 2064, 2064), True, {"bias": True, "interleaved": True}),
+    ],
+)
+def test_a_chosen_fp8_token_has_the_same_bits_in_any_crowd(gpu_target, format, shape, gated, layout):
+    """Full tiles take another loop and another epilogue than narrow ones."""
+    experts = Experts(gpu_target, format, shape, gated=gated, **layout)
+    recipe = {"activation": oracle.activation("gelu", gated=gated), "weight_input": True}
+    experts.options["batch_invariant"] = True
+    ids = torch.arange(6).repeat_interleave(torch.tensor([81, 97, 128, 161, 193, 370])).cuda()[:, None]
+    x, scale, values = in_fp8(gpu_target.randn(len(ids), shape[1]), 128)
+    weights = 0.5 + gpu_target.randn(len(ids), 1, seed=1).sigmoid()
+
+    def run(rows):
+        call = {"x_scale": scale[rows], "out": torch.empty_like(x[rows], dtype=experts.dtype)}
+        return fused_experts(
+            x[rows], *experts.weights, weights[rows], ids[rows], **call, **recipe, **experts.options
+        )
+
+    whole = run(slice(None))
+    oracle.assert_close(
+        whole, oracle.experts(values, *experts.plain, weights, ids, **recipe), experts.allowed
+    )
+    for first in range(7):
+        assert torch.equal(run(slice(first, None, 7)), whole[first::7])
+
+
 def test_batch_invariant_rows_depend_on_neither_the_counts_nor_the_hint(target):
     experts = Experts(target, "fp8-block")
     x, call, _ = experts.rows([CAPACITY] * 6, 128)

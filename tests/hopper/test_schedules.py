@@ -10,7 +10,6 @@ from targets import Target
 
 from moe_kernels import Activation, ExpertWeights, Routing
 from moe_kernels.cutlass.sm90 import source
-from moe_kernels.cutlass.sm90.gemv import Gemv
 from moe_kernels.cutlass.sm90.kernels import Kernels, Tiling, layer_kernels
 from moe_kernels.cutlass.sm90.launch import Layer
 from moe_kernels.cutlass.sm90.schedule import Schedule
@@ -25,6 +24,7 @@ LAYERS = {
     "bf16": ("dense", {"bias": True}),
     "fp8-channel": ("fp8-channel", {"activation": Activation("relu2", gated=False)}),
     "fp8-block": ("fp8-block", {"dtype": torch.float16}),
+    "fp8-block-ungated": ("fp8-block", {"activation": Activation("gelu", gated=False)}),
     "fp8-widened": ("fp8-tensor", {"activation_precision": "16bit", "interleaved": True}),
     "int8": ("int8-channel", {"bias": True, "interleaved": True}),
     "nvfp4": ("nvfp4", {"dtype": torch.float16}),
@@ -130,13 +130,14 @@ def test_the_gemvs_of_a_shard_serve_any_number_of_local_pairs(format, routing):
     """They expect an eighth of them, and take several rounds for more."""
     case = Target("cutlass", "cuda").case(format, (16, 1024, 512), routing=routing)
     expert_map = torch.arange(128, device="cuda").where(torch.arange(128, device="cuda") < 16, -1)
+    case.check(*case.inputs(1))
     kernel, generator = Layer(problem_of(case)), torch.Generator("cuda").manual_seed(0)
     for tokens, experts in itertools.product(range(1, 9), (128, 128, 40, 16, 3)):
         x, shape = case.inputs(tokens)[0], (tokens, routing.top_k)
         ids = torch.randint(experts, shape, generator=generator, device="cuda")
         weights = 0.5 + torch.rand(shape, generator=generator, device="cuda")
         ids[1::3] += 16 * (experts == 40)  # tokens with none
-        assert isinstance(kernel.schedule(min(tokens, 6), 128).up, Gemv)
+        assert kernel.schedule(min(tokens, 6), 128).up.shard
         got = case.run(x, weights, ids, expert_map=expert_map)
         oracle.assert_close(got, case.expected(x, weights, ids), case.allowed)
         assert torch.equal(got, case.run(x, weights, ids, expert_map=expert_map))

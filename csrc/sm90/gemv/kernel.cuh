@@ -62,7 +62,7 @@ struct GemvInput {
 
 template <class C>
 __global__ __launch_bounds__(C::kThreads, 1) void gemv_kernel(const __grid_constant__ GemvArgs args) {
-  constexpr int kTopK = C::Router::kTopK;
+  using Round = typename C::Round;
   extern __shared__ __align__(16) uint8_t rows[];
   __shared__ Choices choices;
   __shared__ uint64_t rows_arrived;
@@ -70,7 +70,7 @@ __global__ __launch_bounds__(C::kThreads, 1) void gemv_kernel(const __grid_const
   const int warp = warp_id();
 
   // Up has published the routing before it releases down, so down loads weights while up ends.
-  if (const uint32_t word = threadIdx.x - 32; C::kDown && word <= args.tokens * kTopK)
+  if (const uint32_t word = threadIdx.x - 32; C::kDown && word <= Round::kSlots)
     reinterpret_cast<int2*>(&choices)[word] = __ldcg(reinterpret_cast<const int2*>(args.choices) + word);
   input.prepare();
   __syncthreads();
@@ -81,17 +81,17 @@ __global__ __launch_bounds__(C::kThreads, 1) void gemv_kernel(const __grid_const
       input.widen();
     else
       input.start(0, args.tokens);
-    if (warp < kGemvTokens) {
+    if (warp < (C::kShard ? kGemvTokens : args.tokens)) {
       const Slot slot = warp < args.tokens ? C::Router::route(args.routing, warp) : Slot{-1};
-      choices.write<kTopK>(warp, slot);
-      if (publishes) args.choices->write<kTopK>(warp, slot);
+      Round::write(choices, warp, slot);
+      if (publishes) Round::write(*args.choices, warp, slot);
     }
     __syncthreads();
   }
 
 #pragma unroll 1
   for (int first_token = 0, phase = 0;; phase ^= C::kDown) {
-    const Round<kTopK> round(choices, first_token, args.round_pairs);
+    const Round round(choices, first_token, args.round_pairs);
     GemvWorker<C> worker(args, round, rows);
     const bool busy = worker.start(warp);
     if (busy) worker.fetch();
@@ -107,7 +107,7 @@ __global__ __launch_bounds__(C::kThreads, 1) void gemv_kernel(const __grid_const
       worker.prefetch_for_down();
       worker.store_activated();
     }
-    if ((first_token = round.end_token) >= args.tokens) return;
+    if (!C::kShard || (first_token = round.end_token) >= args.tokens) return;
     __syncthreads();
   }
 }

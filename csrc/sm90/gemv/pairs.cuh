@@ -1,6 +1,4 @@
-// Which (token, slot) pairs a GEMV works on, and how they share the reading of their experts.
-//
-// Only pairs with a local expert count. They are numbered in the order of tokens and slots.
+// Which (token, slot) pairs a GEMV works on at once, and how they share the reading of their experts.
 #pragma once
 
 #include "moe/routing.cuh"
@@ -10,24 +8,56 @@ namespace moe {
 
 // The routing of all tokens, in up's and down's shared memory and between the two.
 struct Choices {
-  uint8_t counts[kGemvTokens];  // of each token's pairs
+  uint8_t counts[kGemvTokens];  // of each token's pairs, for `LocalPairs`
   Slot slots[kGemvPairs];       // those pairs, from `token * kTopK` on
-
-  // By the token's warp, whose lanes hold its slots.
-  template <int kTopK>
-  MOE_DEVICE void write(int token, const Slot& slot) {
-    const uint32_t local = __ballot_sync(kAllLanes, slot.expert >= 0);
-    if (slot.expert >= 0) slots[token * kTopK + __popc(local & (1u << lane_id()) - 1)] = slot;
-    if (lane_id() == 0) counts[token] = __popc(local);
-  }
 };
 
-// The next tokens whose pairs are at most `most`, which is from kTopK to 32. A shard is given room for the
-// pairs that it expects, and takes a second round only if far more come.
+MOE_DEVICE uint32_t bits_below(int bit) { return __funnelshift_lc(kAllLanes, 0, bit); }
+
+// A round is some consecutive tokens, whose at most 32 pairs are numbered in the order of tokens and slots.
+// Here one round has them all, those that add nothing too.
 template <int kTopK>
-class Round {
+class AllPairs {
  public:
-  MOE_DEVICE Round(const Choices& choices, int first_token, int most)
+  static constexpr int kSlots = 32;  // the most that `Choices` holds
+
+  // By a warp, whose lanes hold the token's slots.
+  MOE_DEVICE static void write(Choices& choices, int token, const Slot& slot) {
+    if (lane_id() < kTopK) choices.slots[token * kTopK + lane_id()] = slot;
+  }
+
+  MOE_DEVICE AllPairs(const Choices& choices, int, int most) : pairs(most), choices_(choices) {}
+
+  MOE_DEVICE int start_of(int token) const { return token * kTopK; }
+  MOE_DEVICE int token_of(int pair) const { return pair / kTopK; }
+  MOE_DEVICE uint32_t pairs_of(int token) const {
+    return __funnelshift_lc(0, bits_below(kTopK), token * kTopK);
+  }
+  MOE_DEVICE const Slot& slot(int, int pair) const { return choices_.slots[pair]; }
+  MOE_DEVICE bool adds(int, int pair) const { return choices_.slots[pair].expert >= 0; }
+
+  static constexpr int first_token = 0, end_token = kGemvTokens, first_pair = 0;
+  const int pairs;
+
+ private:
+  const Choices& choices_;
+};
+
+// For a shard, where most pairs are another rank's: only local ones are numbered, which costs about 0.7 us.
+// A round takes tokens while it has at most `most` pairs, which is at least kTopK.
+template <int kTopK>
+class LocalPairs {
+ public:
+  static constexpr int kSlots = cute::min(kGemvTokens * kTopK, kGemvPairs);
+
+  // For all kGemvTokens, also those that do not exist.
+  MOE_DEVICE static void write(Choices& choices, int token, const Slot& slot) {
+    const uint32_t local = __ballot_sync(kAllLanes, slot.expert >= 0);
+    if (slot.expert >= 0) choices.slots[token * kTopK + __popc(local & bits_below(lane_id()))] = slot;
+    if (lane_id() == 0) choices.counts[token] = __popc(local);
+  }
+
+  MOE_DEVICE LocalPairs(const Choices& choices, int first_token, int most)
       : first_token(first_token), choices_(choices) {
     const uint64_t all = *reinterpret_cast<const uint64_t*>(choices.counts);
     const uint64_t later = all & kAllBytes << 8 * first_token;
@@ -36,16 +66,17 @@ class Round {
     first_pair = (all - later) * kEachByte >> 56, pairs = ends_ >> 56;
   }
 
-  // From here on, pairs count from the round's first.
   MOE_DEVICE int start_of(int token) const { return ends_ << 8 >> 8 * token & 255; }
-  MOE_DEVICE int end_of(int token) const { return ends_ >> 8 * token & 255; }
-  MOE_DEVICE uint32_t pairs_of(int token) const { return below(end_of(token)) - below(start_of(token)); }
+  MOE_DEVICE uint32_t pairs_of(int token) const {
+    return bits_below(end_of(token)) - bits_below(start_of(token));
+  }
   MOE_DEVICE int token_of(int pair) const { return min(bytes_up_to(ends_, pair), kGemvTokens - 1); }
   MOE_DEVICE const Slot& slot(int token, int pair) const {
     return choices_.slots[token * kTopK + pair - start_of(token)];
   }
+  MOE_DEVICE bool adds(int token, int pair) const { return pair < end_of(token); }
 
-  int first_token, end_token, first_pair, pairs;
+  int first_token, end_token, first_pair, pairs;  // first_pair: how many earlier rounds have had
 
  private:
   // A product with the first sums each byte with those below it.
@@ -54,7 +85,7 @@ class Round {
   MOE_DEVICE static int bytes_up_to(uint64_t bytes, int most) {
     return __popcll((128 + most) * kEachByte - bytes & 128 * kEachByte);
   }
-  MOE_DEVICE static uint32_t below(int bit) { return __funnelshift_lc(kAllLanes, 0, bit); }
+  MOE_DEVICE int end_of(int token) const { return ends_ >> 8 * token & 255; }
 
   const Choices& choices_;
   uint64_t ends_;  // byte t: the round's pairs up to those of token t
@@ -63,8 +94,8 @@ class Round {
 // A visit reads an expert once for all the tokens that chose it. Lane p of every warp describes pair p.
 class Visits {
  public:
-  template <int kTopK>
-  MOE_DEVICE Visits(const Round<kTopK>& round, int tokens) {
+  template <class Round>
+  MOE_DEVICE Visits(const Round& round, int tokens) {
     const int token = round.token_of(lane_id());
     expert_ = lane_id() < round.pairs ? round.slot(token, lane_id()).expert : -1;
     uint32_t pairs = 1u << lane_id();  // of this one's visit
@@ -84,7 +115,7 @@ class Visits {
   MOE_DEVICE uint32_t pairs(int visit) const { return __ballot_sync(kAllLanes, mine == visit); }
   MOE_DEVICE int expert(int visit) const { return __reduce_max_sync(kAllLanes, mine == visit ? expert_ : 0); }
 
-  int count, mine;  // mine: -1 if there is no such pair
+  int count, mine;  // mine: -1 if the pair adds nothing
 
  private:
   int expert_;

@@ -17,10 +17,10 @@ struct GemvArgs {
   void* output;          // up: [pairs, channels]; down: [tokens, channels]
   Choices* choices;      // from up to down
   int tokens, round_pairs;
-  TokenScales token_scales;
   // For up: down's weights, and the bytes between its experts and within one.
   const uint8_t* next_weights;
   int64_t next_stride, next_bytes;
+  TokenScales token_scales;  // of fp8 tokens
 };
 
 // Exact below 2^21, at a fifth of the latency of an integer division.
@@ -28,12 +28,13 @@ MOE_DEVICE int quick_div(int dividend, int divisor) { return __fdividef(dividend
 
 // A lane loads kUnroll units of each row at once, and K is cut into kSplits. Python lays out the shared
 // memory, since it has to know which token counts fit: the strides are in bytes and in floats.
-template <class P_, class Router_, bool kDown_, int kUnroll_, int kSplits_, int kInputStride_,
+template <class P_, class Router_, bool kDown_, bool kShard_, int kUnroll_, int kSplits_, int kInputStride_,
           int kPartialStride_>
 struct GemvConfig {
   using P = P_;
   using Router = Router_;
-  static constexpr bool kDown = kDown_;
+  using Round = std::conditional_t<kShard_, LocalPairs<Router::kTopK>, AllPairs<Router::kTopK>>;
+  static constexpr bool kDown = kDown_, kShard = kShard_;
   static constexpr int kUnroll = kUnroll_, kSplits = kSplits_;
   static constexpr int kInputStride = kInputStride_, kPartialStride = kPartialStride_;
   static constexpr int kWarps = kGemvWarps, kThreads = 32 * kWarps;
@@ -57,6 +58,7 @@ class GemvWorker {
   using P = typename C::P;
   using Format = typename P::Format;
   using Element = typename P::Element;
+  using Round = typename C::Round;
   static constexpr int kTopK = C::Router::kTopK, kUnroll = C::kUnroll, kSplits = C::kSplits;
   static constexpr bool kPromote = P::kBlockScales || C::kTokenScales;
   // Units under one block scale.
@@ -64,7 +66,7 @@ class GemvWorker {
       1 + (P::kBlockScales && P::kBlockK / Format::kUnitK % 2 == 0 && kUnroll % 2 == 0 && C::kUnits % 2 == 0);
 
  public:
-  MOE_DEVICE GemvWorker(const GemvArgs& args, const Round<kTopK>& round, const uint8_t* input)
+  MOE_DEVICE GemvWorker(const GemvArgs& args, const Round& round, const uint8_t* input)
       : args_(args), round_(round), input_(input), visits_(round, args.tokens) {
     const int grains = C::kStrips * (C::kDown ? 1 : visits_.count), grain = C::kDown ? visits_.count : 1;
     const int share = quick_div(grains + gridDim.x - 1, gridDim.x), first = min(share * blockIdx.x, grains);
@@ -141,15 +143,17 @@ class GemvWorker {
   }
 
   MOE_DEVICE void store_combined() const {
-    const int token = warp_id() % kGemvTokens, start = round_.start_of(token), end = round_.end_of(token);
+    const int token = warp_id() % kGemvTokens;
     if (token < round_.first_token || token >= min(round_.end_token, args_.tokens)) return;
     for (int i = warp_id() / kGemvTokens * 32 + lane_id(); i < 16 * strips_; i += C::kThreads / kGemvTokens) {
       float sum = 0.0f;
 #pragma unroll
-      for (int pair = start, slot = 0; slot < kTopK; ++slot, ++pair) {  // without a branch, loads overlap
+      for (int pair = round_.start_of(token), slot = 0; slot < kTopK;
+           ++slot, ++pair) {  // without a branch, loads overlap
         const float weight = C::Router::kWeightInput ? 1.0f : round_.slot(token, pair).weight;
-        const float added = fmaf(weight, total(i / 16, pair < end ? pair : 0, i % 16), sum);
-        sum = pair < end ? added : sum;
+        const float added =
+            fmaf(weight, total(i / 16, C::kShard ? min(pair, args_.round_pairs - 1) : pair, i % 16), sum);
+        sum = round_.adds(token, pair) ? added : sum;
       }
       static_cast<Element*>(args_.output)[token * P::kChannels + 16 * first_strip_ + i] = Element(sum);
     }
@@ -241,7 +245,7 @@ class GemvWorker {
   }
 
   const GemvArgs& args_;
-  const Round<kTopK>& round_;
+  const Round& round_;
   const uint8_t* input_;  // [input rows][kInputStride]
   const Visits visits_;
   int first_item_, items_, first_strip_, strips_;

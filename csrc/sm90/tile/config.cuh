@@ -107,6 +107,21 @@ struct TileConfig {
   // The weight rows under one of a stage's scales: a warp's 16, if the blocks allow.
   static constexpr int kScaleRows = P::kBlockRows % (P::kInterleaved ? 32 : 16) ? 1 : 16;
 
+  // A tile with more tokens than the widest loop is flipped: see flipped.cuh. A subtile's weights must then
+  // share their block scale, and a long K must make up for reading other terms column by column.
+  static constexpr bool kWholeBlocks = P::kBlockRows % kSubtileRows == 0 &&
+                                       P::kBlockK % Format::kChunkK == 0 &&
+                                       (!P::kGated || (P::kChannels % kSubtileRows == 0 && !P::kInterleaved));
+  static constexpr bool kColumnTerms = P::kScales == Scales::channel ||
+                                       (P::kScales == Scales::halves && kUp) ||
+                                       !std::is_void_v<typename P::Bias>;
+  static constexpr bool kFlips = (kGroupScales || kStageAmax) && std::is_same_v<Operand, e4m3> &&
+                                 !Format::kDecoded && kTileN == 128 && (!P::kBlockScales || kWholeBlocks) &&
+                                 (!kColumnTerms || P::kK >= 2048);
+  static constexpr int kWidestLoop = !kFlips ? kTileN : kGroupScales ? 80 : 96;
+  // A flipped tile costs the same however full it is, so only experts that then need none are cut evenly.
+  static constexpr int kEvenRows = kFlips ? 2 * kWidestLoop : INT_MAX;
+
   // The gather keeps its rows' offsets in registers, and the widest tiles need all that are left.
   static constexpr int kProducerRegisters = kWiden ? 88 : kGather && !kPromote ? 56 : 40;
   static constexpr int kCombinerRegisters = 4 * kCombinedPairs + 40;

@@ -28,9 +28,7 @@ struct Epilogue {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int channel = C::first_channel(tile, i / 2) + 16 * warp + i % 2 * 8 + lane_id() / 4;
-      terms[i / 2][i % 2] =
-          P::row_terms(args.weights, tile.expert, C::half_of(i / 2), min(channel, P::kChannels - 1));
-      if (C::split_of(tile) > 0) terms[i / 2][i % 2].bias = {};
+      terms[i / 2][i % 2] = terms_of(tile, i / 2, channel);
     }
   }
 
@@ -46,7 +44,10 @@ struct Epilogue {
       if constexpr (C::kQuantizeOutput)
         quantize_out(tile, first);
       else
-        copy_out(tile, first, first + C::kBoxTokens >= 2 * kSums);
+        copy_out(tile, [&](int atom) -> Box {
+          return {first, C::first_channel(tile, atom) + consumer() * C::kAtomRows,
+                  first + C::kBoxTokens < 2 * kSums};
+        });
       pass.advance();
     }
   }
@@ -78,11 +79,20 @@ struct Epilogue {
   }
 
  private:
+  template <class>
+  friend struct FlippedTile;
+
   MOE_DEVICE int consumer() const { return warp / 4; }
   MOE_DEVICE bool leads() const { return warp % 4 == 0 && lane_id() == 0; }
   MOE_DEVICE void sync_consumer() const { cutlass::arch::NamedBarrier::sync(128, consumer()); }
   MOE_DEVICE void sync_both_consumers() const {
     cutlass::arch::NamedBarrier::sync(256, C::kBothConsumersBarrier);
+  }
+
+  MOE_DEVICE typename P::RowTerms terms_of(const Tile& tile, int subtile, int channel) const {
+    auto its = P::row_terms(args.weights, tile.expert, C::half_of(subtile), min(channel, P::kChannels - 1));
+    if (C::split_of(tile) > 0) its.bias = {};
+    return its;
   }
 
   MOE_DEVICE void publish(int* counter, int rows) const {
@@ -118,29 +128,40 @@ struct Epilogue {
     }
   }
 
+  struct Box {
+    int token, channel;  // its first, the one within the tile
+    bool whole;          // certainly
+  };
+
   // Whole boxes leave by TMA. A tile's last may reach into the next expert's rows, so threads store that one.
-  MOE_DEVICE void copy_out(const Tile& tile, int first, bool last) const {
+  template <class BoxOf>
+  MOE_DEVICE void copy_out(const Tile& tile, BoxOf box_of) const {
     cute::tma_store_fence();
     if (leads()) cute::tma_store_wait<C::kPasses - 2>();  // frees the next pass's boxes
     sync_consumer();
-    const int rows = tile.rows - first,
-              first_row = first + (C::kBatchedOutput ? batched_row(args, tile)
-                                                     : C::split_of(tile) * args.rows + tile.first_row);
+    const int tile_row =
+        C::kBatchedOutput ? batched_row(args, tile) : C::split_of(tile) * args.rows + tile.first_row;
 #pragma unroll
     for (int atom = 0; atom < C::kOutputAtoms; ++atom) {
-      const int channel = C::first_channel(tile, atom) + consumer() * C::kAtomRows;
-      if (!last || rows >= C::kBoxTokens) {
+      const Box box = box_of(atom);
+      const int rows = tile.rows - box.token, first_row = tile_row + box.token;
+      if (box.whole || rows >= C::kBoxTokens) {
         if (leads())
-          cute::SM90_TMA_STORE_2D::copy(&args.output_map, &staged(consumer(), atom, 0, 0), channel / 4,
+          cute::SM90_TMA_STORE_2D::copy(&args.output_map, &staged(consumer(), atom, 0, 0), box.channel / 4,
                                         first_row);
-      } else if (const int chunk = lane_id() % 8; channel + 8 * chunk < P::kChannels) {
-        uint4* target = reinterpret_cast<uint4*>(args.output) + channel / 8 + chunk;
+      } else if (const int chunk = lane_id() % 8; box.channel + 8 * chunk < P::kChannels) {
+        uint4* target = reinterpret_cast<uint4*>(args.output) + box.channel / 8 + chunk;
 #pragma unroll 1
         for (int token = warp % 4 * 4 + lane_id() / 8; token < rows; token += 16)
           target[int64_t{first_row + token} * (P::kChannels / 8)] = staged(consumer(), atom, token, chunk);
       }
     }
     if (leads()) cute::tma_store_arrive();
+  }
+
+  MOE_DEVICE void store_amax(const Tile& tile, int token, int channel, float amax) const {
+    args.amax[channel / kQuantGroup * args.amax_stride + first_amax(tile) + token] =
+        bf16(args.static_output_scale ? 1.0f : amax);
   }
 
   // A subtile is one group of scales. Eight lanes share a token, 16 channels each.
@@ -156,17 +177,13 @@ struct Epilogue {
       float largest = channel < P::kChannels
                           ? Q::larger(Q::template amax<bf16>(low), Q::template amax<bf16>(high))
                           : 0.0f;
-#pragma unroll
-      for (int distance = 1; distance < 8; distance *= 2)
-        largest = Q::larger(largest, __shfl_xor_sync(kAllLanes, largest, distance));
+      largest = Q::template largest_of_lanes<8>(largest);
       if (first + token >= tile.rows || channel >= P::kChannels) continue;
       const float scale = Q::scale(largest, args.static_output_scale), inverse = __fdividef(1.0f, scale);
       const uint2 rounded[] = {Q::template round<bf16>(low, inverse), Q::template round<bf16>(high, inverse)};
       *reinterpret_cast<uint4*>(args.output + int64_t{row} * P::kChannels + channel) =
           bit_cast<uint4>(rounded);
-      if (part == 0)
-        args.amax[channel / kQuantGroup * args.amax_stride + first_amax(tile) + first + token] =
-            bf16(args.static_output_scale ? 1.0f : largest);
+      if (part == 0) store_amax(tile, first + token, channel, largest);
     }
   }
 };

@@ -10,8 +10,7 @@
 #include <array>
 
 #include "combiner.cuh"
-#include "epilogue.cuh"
-#include "mainloop.cuh"
+#include "flipped.cuh"
 #include "producer.cuh"
 
 namespace moe {
@@ -27,8 +26,12 @@ MOE_DEVICE void consume(const TileArgs& args, typename C::Shared& shared, int wa
     tile = reader.next(shared);
     epilogue.turn_to(tile);
     if (tile.expert < 0) break;
-    epilogue.prefetch(tile);
-    mainloop.run(__shfl_sync(kAllLanes, tile.rows, 0), [&](const auto& sums) { epilogue.store(tile, sums); });
+    if (const int rows = __shfl_sync(kAllLanes, tile.rows, 0); !C::kFlips || rows <= C::kWidestLoop) {
+      epilogue.prefetch(tile);
+      mainloop.run(rows, [&](const auto& sums) { epilogue.store(tile, sums); });
+    } else if constexpr (C::kFlips) {
+      FlippedTile<C>{mainloop, epilogue, tile}.run();
+    }
     epilogue.announce(tile);
   }
   if constexpr (C::kRole == Role::matmul) epilogue.zero_from(tile.first_row);

@@ -21,7 +21,7 @@ struct Mainloop {
   // Runs the narrowest loop that covers the tile, and calls `finish` on its sums.
   template <int kWidth = 8, class Finish>
   MOE_DEVICE void run(int rows, const Finish& finish) {
-    if constexpr (kWidth < C::kTileN) {
+    if constexpr (kWidth < C::kWidestLoop) {
       constexpr int kNext = kWidth < 16 ? 16 : kWidth + 16;
       if (rows > kWidth) return run<kNext>(rows, finish);
     }
@@ -40,7 +40,7 @@ struct Mainloop {
       accumulate<kWidth>(sums);
 
     // The tile's last stage is still held.
-    const int last = (stage.index ? stage.index : C::kStages) - 1;
+    const int last = previous_stage();
     const auto multiply = [&](int i, float scale) { sums[0][i] *= scale, sums[1][i] *= scale; };
     if constexpr (C::kTokenScales) for_each_sum<kWidth>(shared.scales[last].tokens, multiply);
     if constexpr (C::kRowWeights) for_each_sum<kWidth>(shared.scales[last].row_weights, multiply);
@@ -49,6 +49,9 @@ struct Mainloop {
   }
 
  private:
+  template <class>
+  friend struct FlippedTile;
+
   // Hands wgmma the weights of one atom: a descriptor, or fragments decoded from the stage.
   struct DescribedAtom {
     Descriptor first;
@@ -87,6 +90,8 @@ struct Mainloop {
   // Gathered rows are in shared memory when their barrier fires, so like CUTLASS's own cp.async mainloop
   // this has no proxy fence, which would cost up to 1%.
   MOE_DEVICE void wait_until_full() { shared.full[stage.index].wait(stage.phase); }
+
+  MOE_DEVICE int previous_stage() const { return (stage.index ? stage.index : C::kStages) - 1; }
 
   // Predicated by hand: a branch between decoded wgmmas makes ptxas serialise them.
   MOE_DEVICE void release(int index, bool wanted = true) {
@@ -210,21 +215,27 @@ struct Mainloop {
     }
   }
 
-  // This lane's pairs of tokens. They stay in registers for both subtiles, in 16 bits, unless the conversion
-  // of wide integer sums needs those.
+  // The scales that this lane's pairs of tokens have in a stage. They stay in registers for both subtiles,
+  // unless wide sums need those: the wgmmas leave shared memory no time to give them twice.
   template <int kWidth>
-  struct Amax {
-    static constexpr bool kHeld = C::kStageAmax && !(std::is_same_v<Sum, int> && kWidth > 96);
+  struct StageTokens {
+    static constexpr int kPairsPerLoad = C::kStageAmax ? 4 : 2, kLoads = ceil_div(kWidth / 8, kPairsPerLoad);
+    static constexpr bool kHeld =
+        C::kStageAmax ? !(std::is_same_v<Sum, int> && kWidth > 96) : C::kGroupScales && kWidth <= 96;
     const uint4* staged;
-    uint4 held[ceil_div(kWidth, 32)];
+    uint4 held[kLoads];
 
     MOE_DEVICE void load(const typename C::StageScales& scales) {
-      staged = reinterpret_cast<const uint4*>(scales.amax) + lane_id() % 4;
+      const void* first = C::kStageAmax ? static_cast<const void*>(scales.amax) : scales.tokens;
+      staged = static_cast<const uint4*>(first) + lane_id() % 4;
 #pragma unroll
-      for (int i = 0; kHeld && i < ceil_div(kWidth, 32); ++i) held[i] = staged[4 * i];
+      for (int i = 0; kHeld && i < kLoads; ++i) held[i] = staged[4 * i];
     }
-    MOE_DEVICE uint32_t pair(int i) const {
-      return word(kHeld ? held[i / 4] : uint4{staged[i / 4 * 4]}, i % 4);
+    MOE_DEVICE float2 pair(int i, int subtile) const {
+      if constexpr (!C::kStageAmax && !C::kGroupScales) return {1.0f, 1.0f};
+      const uint4 four = kHeld ? held[i / kPairsPerLoad] : uint4{staged[i / kPairsPerLoad * 4]};
+      if constexpr (C::kStageAmax) return unpack_again(word(four, i % 4), subtile);
+      return {__uint_as_float(word(four, i % 2 * 2)), __uint_as_float(word(four, i % 2 * 2 + 1))};
     }
   };
 
@@ -250,19 +261,14 @@ struct Mainloop {
 
   // Waits until only kPending later batches are in flight.
   template <int kWidth, int kPending = 0>
-  MOE_DEVICE void add_partial(const Atom& atom, int part, int subtile, const Amax<kWidth>& amax, Sum* partial,
-                              float* sums) const {
+  MOE_DEVICE void add_partial(const Atom& atom, int part, int subtile, const StageTokens<kWidth>& tokens,
+                              Sum* partial, float* sums) const {
     const float scales[] = {block_scale(atom, part, subtile, 0), block_scale(atom, part, subtile, 8)};
     cute::warpgroup_wait<kPending>();
     Mma<kWidth>::pin(partial);
 #pragma unroll
     for (int i = 0; i < kWidth / 2; i += 4) {
-      float2 two = C::kStageAmax ? unpack_again(amax.pair(i / 4), subtile) : float2{1.0f, 1.0f};
-      if constexpr (C::kGroupScales) {
-        const float4 four =
-            reinterpret_cast<const float4*>(shared.scales[stage.index].tokens)[i / 8 * 4 + lane_id() % 4];
-        two = i % 8 ? float2{four.z, four.w} : float2{four.x, four.y};
-      }
+      const float2 two = tokens.pair(i / 4, subtile);
 #pragma unroll
       for (int j = i; j < i + 4; ++j)
         sums[j] = fmaf(partial[j], scales[j / 2 % 2] * (j % 2 ? two.y : two.x), sums[j]);
@@ -277,15 +283,15 @@ struct Mainloop {
 #pragma unroll 1
     for (int block = 0; block < C::kBlocks; ++block, stage.advance()) {
       wait_until_full();
-      Amax<kWidth> amax;
+      StageTokens<kWidth> scales;
 #pragma unroll
       for (int turn = 0; turn < 2 * C::kPromotions; ++turn) {
         const int subtile = turn % 2, part = turn / 2;
-        if (subtile == 0) amax.load(shared.scales[stage.index]);
+        if (subtile == 0) scales.load(shared.scales[stage.index]);
         const Atom weights = atom(subtile);
         Sum partial[kWidth / 2];
         start_partial<kWidth>({weights, part}, part, partial);
-        add_partial<kWidth>(weights, part, subtile, amax, partial, sums[subtile]);
+        add_partial<kWidth>(weights, part, subtile, scales, partial, sums[subtile]);
       }
       release(stage.index, block < C::kBlocks - 1);
     }
@@ -300,15 +306,15 @@ struct Mainloop {
     for (int block = 0; block < C::kBlocks; ++block, stage.advance()) {
       wait_until_full();
       const Atom atoms[] = {atom(0), atom(1)};
-      Amax<kWidth> amax;
-      amax.load(shared.scales[stage.index]);
+      StageTokens<kWidth> scales;
+      scales.load(shared.scales[stage.index]);
       float partial[1 + kBoth][kWidth / 2];
       start_partial<kWidth>({atoms[0], 0}, 0, partial[0]);
       const Part second(atoms[1], 0);
       if constexpr (kBoth) start_partial<kWidth>(second, 0, partial[1]);
-      add_partial<kWidth, kBoth>(atoms[0], 0, 0, amax, partial[0], sums[0]);
+      add_partial<kWidth, kBoth>(atoms[0], 0, 0, scales, partial[0], sums[0]);
       if constexpr (!kBoth) start_partial<kWidth>(second, 0, partial[0]);
-      add_partial<kWidth>(atoms[1], 0, 1, amax, partial[kBoth], sums[1]);
+      add_partial<kWidth>(atoms[1], 0, 1, scales, partial[kBoth], sums[1]);
       release(stage.index, block < C::kBlocks - 1);
     }
   }

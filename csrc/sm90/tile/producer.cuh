@@ -28,8 +28,8 @@ struct Producer {
     int number = blockIdx.x;
     if (C::kCombines && lane_id() == 0) number = atomicAdd(args.tiles_taken, 1);
     constexpr int kWeightTiles = C::kWeightTiles * C::kSplits;
-    Scheduler<P::kExperts, kWeightTiles, C::kTileN> scheduler(args.ends, args.rows,
-                                                              C::kCombines ? args.sweep_width : kWeightTiles);
+    Scheduler<P::kExperts, kWeightTiles, C::kTileN, C::kEvenRows> scheduler(
+        args.ends, args.rows, C::kCombines ? args.sweep_width : kWeightTiles);
     Cursor<C::kQueue> head;
     for (;; head.advance()) {
       const Tile tile = scheduler.find(__shfl_sync(kAllLanes, number, 0));

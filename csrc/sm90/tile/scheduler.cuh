@@ -15,12 +15,12 @@ struct alignas(16) Tile {
   int row_in_expert;  // of the first
 };
 
-// An expert's rows are split evenly into parts of at most kTileN. A sweep goes over the parts of all experts,
-// for `width` of the weight tiles. Tiles that share weights are adjacent, in bands of parts whose tokens stay
-// in L2.
+// An expert's rows are split into parts of at most kTileN: evenly up to kEvenRows, and beyond into full ones
+// and a rest. A sweep goes over the parts of all experts, for `width` of the weight tiles. Tiles that share
+// weights are adjacent, in bands of parts whose tokens stay in L2.
 //
 // One warp does the work. Each lane sums up a run of experts; all lanes then search the run that has a tile.
-template <int kExperts, int kWeightTiles, int kTileN>
+template <int kExperts, int kWeightTiles, int kTileN, int kEvenRows>
 class Scheduler {
   static constexpr int kBand = 16, kGrain = 16, kRun = ceil_div(kExperts, 32), kLanes = kRun < 32 ? kRun : 32;
   static constexpr bool kInRegisters = kRun <= 12;
@@ -62,7 +62,8 @@ class Scheduler {
     const uint32_t band_parts = min(kBand, parts - band * kBand), part = band * kBand + in_band % band_parts;
     const uint32_t grains = ceil_div(expert.rows, kGrain), each = grains / parts, extra = grains % parts;
     const auto start_of = [&](uint32_t part) -> int {
-      return min((part * each + min(part, extra)) * kGrain, expert.rows);
+      return min(expert.rows > kEvenRows ? part * kTileN : (part * each + min(part, extra)) * kGrain,
+                 expert.rows);
     };
     tile.weight_tile = sweep * width_ + in_band / band_parts;
     tile.row_in_expert = start_of(part), tile.rows = start_of(part + 1) - start_of(part);

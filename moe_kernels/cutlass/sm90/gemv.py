@@ -1,7 +1,6 @@
 """The GEMV kernels of `csrc/sm90/gemv/`, for a few tokens: their shape and their shared memory."""
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ...common.memory import ceil_div
@@ -41,6 +40,7 @@ def input_stride(weights: Projection, fp8_group: int = 0) -> int:
 class Gemv:
     unroll: int  # 16-byte loads in flight for each lane and row
     splits: int  # parts that K is cut into, for different warps
+    shard: bool = False  # it passes over other ranks' pairs, and so has room for more tokens
 
     @property
     def partial_stride(self) -> int:
@@ -59,9 +59,9 @@ def can_read(weights: Projection) -> bool:
     return whole_units and whole_blocks and weights.n % _STRIP == 0 and not is_transposed(weights)
 
 
-def choose(weights: Projection, top_k: int, down: bool) -> tuple[Gemv, ...]:
-    """K is cut so that one token takes the fewest turns of loads. The last is for a shard, where any number
-    of the token's experts may be local."""
+def choose(weights: Projection, top_k: int, down: bool) -> tuple[Gemv, Gemv]:
+    """K is cut so that one token takes the fewest turns of loads. The second is for a shard, where a single
+    expert must already keep half the warps busy."""
     format, strips = weights.traits, weights.n // _STRIP
     unroll = _DECODED_UNROLL if format.is_quantized else _UNROLL
 
@@ -80,16 +80,12 @@ def choose(weights: Projection, top_k: int, down: bool) -> tuple[Gemv, ...]:
     ):
         unroll = _MAX_BYTEWISE_UNROLL
 
-    def turns(splits: int, visits: int) -> float:
-        return ceil_div(items(visits) * splits, WARPS) * (ceil_div(loads(unroll), splits) + _TASK_TURNS)
+    def turns(splits: int) -> float:
+        return ceil_div(items(top_k) * splits, WARPS) * (ceil_div(loads(unroll), splits) + _TASK_TURNS)
 
-    def best(visits: Iterable[int]) -> Gemv:
-        splits = range(1, min(loads(unroll), WARPS) + 1)
-        return Gemv(
-            unroll, min(splits, key=lambda splits: sum(turns(splits, count) / count for count in visits))
-        )
-
-    return tuple(dict.fromkeys((best([top_k]), best(range(1, top_k + 1)))))
+    splits = min(range(1, min(loads(unroll), WARPS) + 1), key=turns)
+    finer = min(loads(unroll), max(splits, ceil_div(WARPS // 2, items(1))))
+    return Gemv(unroll, splits), Gemv(unroll, finer, shard=True)
 
 
 @dataclass(frozen=True)
@@ -107,7 +103,8 @@ class Call:
     def round_pairs(self) -> int:
         """The local pairs that are served at once. If more come, they take another round."""
         pairs = self.tokens * self.problem.top_k
-        return min(pairs, max(self.problem.top_k, math.ceil(_ROUND_ROOM * self.share * pairs)))
+        room = max(self.problem.top_k, math.ceil(_ROUND_ROOM * self.share * pairs))
+        return min(pairs, room) if self.up.shard else pairs
 
     @property
     def shared_bytes(self) -> tuple[int, int]:
@@ -118,8 +115,6 @@ class Call:
         )
 
     def fits(self) -> bool:
-        tokens, shared = (
-            (_MAX_TOKENS, _SHARED_BYTES) if self.share == 1 else (_MAX_SHARD_TOKENS, _SHARD_SHARED_BYTES)
-        )
+        most = (_MAX_SHARD_TOKENS, _SHARD_SHARED_BYTES) if self.up.shard else (_MAX_TOKENS, _SHARED_BYTES)
         has_lanes = self.tokens * self.problem.top_k <= _MAX_PAIRS and self.round_pairs <= _MAX_ROUND_PAIRS
-        return self.tokens <= tokens and has_lanes and max(self.shared_bytes) <= shared
+        return self.tokens <= most[0] and has_lanes and max(self.shared_bytes) <= most[1]

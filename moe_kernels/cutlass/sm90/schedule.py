@@ -27,6 +27,7 @@ from .kernels import (
 )
 
 _TILE_ROWS = args.constant("kTileRows")
+_SHARD_SHARE = 0.25  # of all experts: with more, a token keeps the plain GEMVs busy
 _ONE_TILE_ROWS = 40  # up to this, nearly every expert is one narrow tile wide
 # The widest needs two full tiles to gain.
 _LEAST_ROWS = {NARROW: 0, SLIM: _ONE_TILE_ROWS, MEDIUM: _ONE_TILE_ROWS, WIDE: 384}
@@ -112,10 +113,10 @@ def schedule(
     """`global_experts` counts those of other ranks too, if there are any."""
     if kernels.up_gemvs:
         share = local_share(problem, global_experts)
-        for variant in (0,) if share == 1 else (-1, 0):  # a shard's own needs more shared memory
-            gemvs = kernels.up_gemvs[variant], kernels.down_gemvs[variant]
-            if gemv.Call(problem, *gemvs, tokens, sms, share).fits():
-                return Schedule(*gemvs)
+        variant = -1 if share <= _SHARD_SHARE else 0
+        gemvs = kernels.up_gemvs[variant], kernels.down_gemvs[variant]
+        if gemv.Call(problem, *gemvs, tokens, sms, share).fits():
+            return Schedule(*gemvs)
     w13, w2 = problem.w13, problem.w2
     rows = tokens * problem.top_k / max(w2.experts, global_experts)
     up, down = choose_tiling(kernels.up_tilings, rows), choose_tiling(kernels.down_tilings, rows)

@@ -25,7 +25,7 @@ def _tiles(
 
 
 def _gemvs(gemvs: tuple[Gemv, ...], stride: int, name: str) -> str:
-    shapes = (f"{g.unroll}, {g.splits}, {stride}, {g.partial_stride}" for g in gemvs)
+    shapes = (f"{g.shard:d}, {g.unroll}, {g.splits}, {stride}, {g.partial_stride}" for g in gemvs)
     start = f"Projection<Gemv{name}>, {_ROUTER}, {name == 'Down':d}"
     return _variants(f"GemvLaunch<GemvConfig<{start}, {shape}>>" for shape in shapes)
 

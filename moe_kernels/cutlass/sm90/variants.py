@@ -44,7 +44,8 @@ def library_with(problem: LayerProblem, schedule: Schedule) -> Kernels:
 def _serves(problem: LayerProblem, schedule: Schedule, tokens: int, sms: int) -> bool:
     if not isinstance(schedule.up, Gemv) or not isinstance(schedule.down, Gemv):
         return True
-    return Call(problem, schedule.up, schedule.down, tokens, sms).fits()
+    for_shards = schedule.up.shard or schedule.down.shard  # which are never tuned
+    return not for_shards and Call(problem, schedule.up, schedule.down, tokens, sms).fits()
 
 
 def neighbours(problem: LayerProblem, schedule: Schedule, tokens: int, sms: int) -> Iterator[dict[str, Any]]:
