@@ -124,7 +124,7 @@ def test_a_down_that_combines_or_splits_k(format, top_k, options):
 
 
 @pytest.mark.parametrize(
-    ("format", "routing"), [("dense", Routing(8, weight_input=True)), ("fp8-block", Routing(15))]
+    ("format", "routing"), [("dense", Routing(8, weight_input=True)), ("fp8-block", Routing(12))]
 )
 def test_the_gemvs_of_a_shard_serve_any_number_of_local_pairs(format, routing):
     """They expect an eighth of them, and take several rounds for more."""
@@ -137,9 +137,9 @@ def test_the_gemvs_of_a_shard_serve_any_number_of_local_pairs(format, routing):
         ids = torch.randint(experts, shape, generator=generator, device="cuda")
         weights = 0.5 + torch.rand(shape, generator=generator, device="cuda")
         ids[1::3] += 16 * (experts == 40)  # tokens with none
-        assert kernel.schedule(min(tokens, 6), 128).up.shard
+        assert kernel.schedule(tokens, 128).up.shard
         got = case.run(x, weights, ids, expert_map=expert_map)
-        oracle.assert_close(got, case.expected(x, weights, ids), case.allowed)
+        oracle.assert_close(got, case.expected(x, weights, ids))  # GEMVs never round to 8 bits
         assert torch.equal(got, case.run(x, weights, ids, expert_map=expert_map))
 
 

@@ -2,7 +2,6 @@
 
 import copy
 import importlib
-import sys
 from types import SimpleNamespace
 
 import families
@@ -22,6 +21,7 @@ _GPU = SimpleNamespace(is_cuda_alike=lambda: True)
 @pytest.fixture(autouse=True)
 def _started(monkeypatch):
     vllm_rig.start()
+    vllm_rig.stand_in_for_the_cute_dsl()
     repack_on_the_cpu(monkeypatch)
     if DEVICE == "cpu":
         _stand_in_for_the_gpu(monkeypatch)
@@ -30,7 +30,7 @@ def _started(monkeypatch):
 def _stand_in_for_the_gpu(monkeypatch):
     from vllm.model_executor.layers.fused_moe.router import cpu_router
     from vllm.models.deepseek_v41 import quant_config
-    from vllm.models.deepseek_v41.nvidia.quantization import MarlinMxfp4MoEMethod
+    from vllm.models.deepseek_v41.nvidia.quantization import mxfp4_moe_method
 
     def hash_topk(logits, ids, *options):
         scores = torch.nn.functional.softplus(logits).sqrt().gather(1, ids.long())
@@ -38,10 +38,7 @@ def _stand_in_for_the_gpu(monkeypatch):
 
     monkeypatch.setattr(cpu_router, "hash_topk_cpu", hash_topk)  # compiled, and not in the CUDA wheel
     monkeypatch.setattr(torch.cuda, "Event", object)  # made for a second stream, which a CPU does not get
-    monkeypatch.setattr(quant_config, "_mxfp4_moe_method", MarlinMxfp4MoEMethod)  # V4.1's on a Hopper
-    # MiniMax M3's shared expert asks whether a CuTe DSL kernel serves it.
-    kernels = SimpleNamespace(dense_gemm1_mxfp8=SimpleNamespace(can_fuse_gemm1=lambda *_: False))
-    monkeypatch.setitem(sys.modules, "vllm.models.minimax_m3.nvidia.ops", kernels)
+    monkeypatch.setattr(quant_config, "_mxfp4_moe_method", mxfp4_moe_method)  # V4.1's on NVIDIA's GPUs
 
 
 def quant_config(family, format):

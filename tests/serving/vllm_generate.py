@@ -41,6 +41,7 @@ def generate(model, mode):
     from tiny_model import NEW_TOKENS, PROMPTS
     from vllm import LLM, SamplingParams
 
+    vllm_rig.stand_in_for_the_cute_dsl()
     llm = LLM(
         model,
         skip_tokenizer_init=True,

@@ -6,9 +6,10 @@ import functools
 import importlib.util
 import os
 import runpy
+import sys
 import tempfile
 from pathlib import Path
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import pytest
 import quantizer_kinds
@@ -97,6 +98,22 @@ def quant_config(kind):
         "mxfp4": lambda: named("mxfp4")(),
         "gpt-oss": lambda: named("gpt_oss_mxfp4")(),
     }.get(kind, lambda: None)()
+
+
+def stand_in_for_the_cute_dsl():
+    """Where it is not installed: for GLM's float32 router, and MiniMax M3's attention and shared expert."""
+    if importlib.util.find_spec("cutlass") is not None:
+        return
+    modules = {
+        "model_executor.layers.fused_moe.router.bf16x3_router_gemm_sm90": {
+            "_SM90_BF16X3_ROUTER_GEMM_KERNEL": SimpleNamespace(register_warmup=lambda **_: None),
+            "bf16x3_router_gemm": lambda x, weight: x.float() @ weight.T,
+        },
+        "models.minimax_m3.nvidia.ops.index_decode_score": {"minimax_m3_index_decode_score_cutedsl": None},
+        "models.minimax_m3.nvidia.ops.dense_gemm1_mxfp8": {"can_fuse_gemm1": lambda *_: False},
+    }
+    for name, members in modules.items():
+        vars(sys.modules.setdefault(f"vllm.{name}", ModuleType(f"vllm.{name}"))).update(members)
 
 
 @contextlib.contextmanager

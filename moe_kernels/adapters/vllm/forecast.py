@@ -19,7 +19,7 @@ from ..serving.policy import Unserved, check_obstacles
 from . import activations, dispatchers
 
 _LEAST_WIDTHS = {"kimi_linear": 256}  # to which a model pads a tensor-parallel rank's
-_W4A8_MODELS = ("deepseek_v4",)  # of those with mxfp4 experts in an fp8 checkpoint
+_W4A8_MODELS = ("deepseek_v4", "deepseek_v41")  # of those with mxfp4 experts in an fp8 checkpoint
 _W4A8_STEP = 256  # columns
 
 
