@@ -70,8 +70,11 @@ __global__ __launch_bounds__(C::kThreads, 1) void gemv_kernel(const __grid_const
   const int warp = warp_id();
 
   // Up has published the routing before it releases down, so down loads weights while up ends.
-  if (const uint32_t word = threadIdx.x - 32; C::kDown && word <= Round::kSlots)
-    reinterpret_cast<int2*>(&choices)[word] = __ldcg(reinterpret_cast<const int2*>(args.choices) + word);
+  if constexpr (C::kDown) {
+    if (const uint32_t pair = threadIdx.x - 32; pair < args.tokens * C::Router::kTopK)
+      choices.slots[pair] = bit_cast<Slot>(__ldcg(reinterpret_cast<const int2*>(args.choices->slots) + pair));
+    if (C::kShard && threadIdx.x == C::kThreads - 1) choices.counts = __ldcg(&args.choices->counts);
+  }
   input.prepare();
   __syncthreads();
 

@@ -8,8 +8,8 @@ namespace moe {
 
 // The routing of all tokens, in up's and down's shared memory and between the two.
 struct Choices {
-  uint8_t counts[kGemvTokens];  // of each token's pairs, for `LocalPairs`
-  Slot slots[kGemvPairs];       // those pairs, from `token * kTopK` on
+  Slot slots[kGemvPairs];  // a token's from `token * kTopK` on
+  uint64_t counts;         // for `LocalPairs`: byte t is how many of those token t has
 };
 
 MOE_DEVICE uint32_t bits_below(int bit) { return __funnelshift_lc(kAllLanes, 0, bit); }
@@ -19,8 +19,6 @@ MOE_DEVICE uint32_t bits_below(int bit) { return __funnelshift_lc(kAllLanes, 0, 
 template <int kTopK>
 class AllPairs {
  public:
-  static constexpr int kSlots = 32;  // the most that `Choices` holds
-
   // By a warp, whose lanes hold the token's slots.
   MOE_DEVICE static void write(Choices& choices, int token, const Slot& slot) {
     if (lane_id() < kTopK) choices.slots[token * kTopK + lane_id()] = slot;
@@ -48,19 +46,16 @@ class AllPairs {
 template <int kTopK>
 class LocalPairs {
  public:
-  static constexpr int kSlots = cute::min(kGemvTokens * kTopK, kGemvPairs);
-
   // For all kGemvTokens, also those that do not exist.
   MOE_DEVICE static void write(Choices& choices, int token, const Slot& slot) {
     const uint32_t local = __ballot_sync(kAllLanes, slot.expert >= 0);
     if (slot.expert >= 0) choices.slots[token * kTopK + __popc(local & bits_below(lane_id()))] = slot;
-    if (lane_id() == 0) choices.counts[token] = __popc(local);
+    if (lane_id() == 0) reinterpret_cast<uint8_t*>(&choices.counts)[token] = __popc(local);
   }
 
   MOE_DEVICE LocalPairs(const Choices& choices, int first_token, int most)
       : first_token(first_token), choices_(choices) {
-    const uint64_t all = *reinterpret_cast<const uint64_t*>(choices.counts);
-    const uint64_t later = all & kAllBytes << 8 * first_token;
+    const uint64_t all = choices.counts, later = all & kAllBytes << 8 * first_token;
     end_token = bytes_up_to(later * kEachByte, most);
     ends_ = (later & kAllBytes >> 64 - 8 * end_token) * kEachByte;
     first_pair = (all - later) * kEachByte >> 56, pairs = ends_ >> 56;
