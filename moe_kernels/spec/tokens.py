@@ -68,10 +68,11 @@ def arrival_of(x: torch.Tensor, x_scale: torch.Tensor | None, *, batched: bool =
         )
     check_tensor("x_scale", x_scale, (torch.float32,), None, x.device)
     leading, hidden = x.shape[:-1], check_width("x", x)
-    if x_scale.shape in ((), (1,), (*leading, 1)):
+    rows = (math.prod(leading),) if x_scale.dim() == 2 and not batched else leading  # they may be flat
+    if x_scale.numel() == 1 or x_scale.shape == (*rows, 1):
         return Arrival(batched, max(hidden, 1))
-    if x_scale.shape != (grouped := (*leading, ceil_div(hidden, FP8_GROUP))):
-        shapes = f"{list(grouped)}, {[*leading, 1]} or one value"
+    if x_scale.shape != (grouped := (*rows, ceil_div(hidden, FP8_GROUP))):
+        shapes = f"{list(grouped)}, {[*rows, 1]} or one value"
         raise ValueError(f"x_scale: expected shape {shapes}, got {list(x_scale.shape)}")
     return Arrival(batched, FP8_GROUP)
 
@@ -88,8 +89,12 @@ class _ForLayer(Tokens):
         norm = self.norm
         return (self.x_scale,) if norm is None else (self.x_scale, norm.weight, norm.input_weight)
 
-    def _scales(self, scale: torch.Tensor) -> torch.Tensor:
-        return scale.expand(*self.x.shape[:-1], scale.shape[-1] if scale.dim() else 1)
+    def _spread_scale(self, *rows: int) -> None:
+        if (scale := self.x_scale) is not None:
+            is_single = scale.numel() == 1
+            self.x_scale = (
+                scale.view(1).expand(*rows, 1) if is_single else scale.reshape(*rows, scale.shape[-1])
+            )
 
 
 @dataclass(slots=True)
@@ -104,8 +109,7 @@ class Routed(_ForLayer):
         if not (shape := x.shape) or shape[-1] != hidden or x.device != problem.device:
             check_tensor("x", x, (x.dtype,), (*shape[:-1], hidden), problem.device)
         if self.x_scale is not None:
-            scales = self._scales(self.x_scale)
-            self.x_scale = scales.reshape(-1, scales.shape[-1])
+            self._spread_scale(shape[:-1].numel())
         if len(shape) != 2:
             self.x = packed(x).view(-1, hidden)
         elif not x.is_contiguous() or x.data_ptr() % 16:
@@ -238,8 +242,7 @@ class Batched(_ForLayer):
             raise ValueError(
                 f"x: expected no more rows than the limit of {MAX_ROWS}, got {experts * shape[1]}"
             )
-        if self.x_scale is not None:
-            self.x_scale = self._scales(self.x_scale)
+        self._spread_scale(*shape[:2])
         if self.norm is not None:
             self.norm = self.norm._checked(experts, hidden, device)
         self.x, self.capacity, self.window = packed(self.x).view(-1, hidden), shape[1], shape[1]

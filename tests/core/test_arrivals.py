@@ -1,6 +1,7 @@
 """Tokens as an all-to-all library leaves them: batched by expert, already in fp8, or both."""
 
 import dataclasses
+import functools
 
 import oracle
 import pytest
@@ -139,9 +140,16 @@ def test_chosen_fp8_tokens_under_one_scale_each(target, format):
 def test_one_scale_may_serve_all_tokens(target):
     experts = Experts(target, "fp8-block")
     x, call, _ = experts.rows(COUNTS, SHAPE[1])
-    for scale in (target.tensor(0.013), target.tensor([0.013])):
+    for scale in (target.tensor(0.013), target.tensor([[0.013]])):
         got = experts.batched(x, **call | {"x_scale": scale})
         experts.check_batched(got, x.double() * scale.double(), call["counts"])
+
+
+def test_the_scales_of_tokens_with_leading_dimensions_may_be_flat(target):
+    experts = Experts(target, "fp8-block")
+    (x, scale, _), choice = in_fp8(target.randn(3, 5, SHAPE[1]), 128), experts.choice(15)
+    run = functools.partial(fused_experts, x, *experts.weights, *choice, **experts.options)
+    assert torch.equal(run(x_scale=scale), run(x_scale=column_major(scale.view(15, 3))))
 
 
 @formats("fp8-channel")

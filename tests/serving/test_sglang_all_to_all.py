@@ -98,6 +98,13 @@ def test_deepgemms_settings_bind_the_dispatcher(setting, arguments, said):
         assert said in adapter.explain(sglang_rig.build(Checkpoint("fp8-block")))
 
 
+def test_a_16_bit_server_that_stays_with_sglang_gets_a_runner_that_follows_deepep(caplog):
+    with connected("low_latency", enable_single_batch_overlap=True):
+        layer = sglang_rig.build(Checkpoint("bf16"))
+    assert "all are left to SGLang (single-batch overlap" in caplog.text
+    assert layer.runner_backend.is_deep_gemm() and layer.deprecate_flag
+
+
 def test_where_scales_would_come_packed_the_tokens_come_in_bf16():
     checkpoint, given = Checkpoint("fp8-block"), routed_inputs(9)
     with connected("normal"), mock.patch("sglang.srt.layers.deep_gemm_wrapper.DEEPGEMM_SCALE_UE8M0", True):

@@ -153,6 +153,8 @@ BLOCKS = compressed({"type": "float", "strategy": "block", "block_structure": [1
             "top 1, hidden 2048.*from batched fp8 tokens",
         ),
         ("vllm --ep 2 --all-to-all deepep_v2", GPTQ, 0, "top 2, hidden 256, intermediate 1408\n$"),
+        ("vllm --ep 2 --chip a100 --all-to-all nixl_ep", FP8, 3, "from batched tokens"),
+        ("sglang --ep 2 --chip a100 --all-to-all nixl", FP8, 3, "from batched tokens"),
         ("vllm --ep 2 --all-to-all moonep", None, 4, "the moonep dispatcher"),
         ("sglang --ep 2 --all-to-all deepep", FP8, 0, "from batched fp8 tokens.*top 2.*from fp8 tokens"),
         ("sglang --ep 2 --all-to-all nixl", None, 0, "top 1, hidden 256.*from batched tokens"),

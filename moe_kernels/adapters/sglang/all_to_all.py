@@ -18,6 +18,7 @@ from ..serving.experts import ServedExperts
 from ..serving.policy import Unserved, check_obstacles
 from ..serving.schemes import Scheme
 from . import dispatchers
+from .arguments import capability
 
 LOCAL_IDS = "_moe_kernels_local_ids"
 _IS_FP8 = {"bf16": False, "fp8": True, "int8": True}  # --deepep-dispatcher-output-dtype; a GPU has no int8
@@ -59,7 +60,9 @@ def arrivals(name: str, layer: FusedMoE, scheme: Scheme) -> tuple[Arrival, ...]:
     )
     packs_scales = deep_gemm_wrapper.DEEPGEMM_SCALE_UE8M0  # as e8m0, four to a word
     if (in_fp8 := _users_choice(name)) is None:
-        in_fp8 = wants_fp8(scheme.format, scheme.precision, layer.hidden_size) and not packs_scales
+        in_fp8 = (
+            wants_fp8(scheme.format, scheme.precision, layer.hidden_size, capability()) and not packs_scales
+        )
     check_obstacles({"fp8 tokens under packed e8m0 scales": in_fp8 and packs_scales})
     return dispatchers.arrivals(get_deepep_mode().value, in_fp8, config.apply_router_weight_on_input)
 

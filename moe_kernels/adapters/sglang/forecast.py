@@ -85,11 +85,11 @@ def _problem(rank: ModelDescription, deployment: Deployment) -> LayerProblem:
     return dataclasses.replace(problem, w13=w13, w2=w2)
 
 
-def _dispatched(problem: LayerProblem, name: str | None) -> list[LayerProblem]:
-    if name is None:
+def _dispatched(problem: LayerProblem, deployment: Deployment) -> list[LayerProblem]:
+    if (name := deployment.all_to_all) is None:
         return [problem]
     check_obstacles({f"{name} with activations in {problem.dtype}": problem.dtype != torch.bfloat16})
-    in_fp8 = arrivals.wants_fp8(problem.w13.format, problem.precision, problem.w13.k)
+    in_fp8 = arrivals.wants_fp8(problem.w13.format, problem.precision, problem.w13.k, deployment.capability)
     forms = dispatchers.arrivals(_MODES[name], in_fp8, problem.weight_input)
     return [arrivals.posed(problem, each) for each in forms]
 
@@ -113,7 +113,7 @@ def forecast(kind: ModelDescription, deployment: Deployment) -> Forecast:
     # Whether it fuses a shared expert that fits depends on the model, the format and several flags.
     if ep == 1 and (kind.shared_intermediate, kind._block_hidden) == (kind.intermediate, kind.hidden):
         ranks.append(_with_shared_expert(ranks[0]))
-    problems = tuple(each for rank in ranks for each in _dispatched(_problem(rank, deployment), name))
+    problems = tuple(each for rank in ranks for each in _dispatched(_problem(rank, deployment), deployment))
     notes: dict[str, object] = {
         "W8A8 needs --quantization w8a8_int8": scheme and scheme.precision == "int8",
         "SGLang's other mxfp8 layers need Blackwell": kind._method == "mxfp8",

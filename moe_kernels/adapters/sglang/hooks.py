@@ -16,7 +16,7 @@ from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase
 from sglang.srt.layers.quantization.modelopt_quant import ModelOptNvFp4FusedMoEMethod
 from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
-from sglang.srt.runtime_context import get_exec
+from sglang.srt.runtime_context import get_exec, get_server_args
 from torch import nn
 
 from moe_kernels_plugins import SGLANG_BACKEND
@@ -89,9 +89,20 @@ def _checkpoint_method(layer: FusedMoE) -> FusedMoEMethodBase:
 
 
 def _build_layer(build: Callable[..., None], layer: FusedMoE, *args: Any, **kwargs: Any) -> None:
-    if get_moe_runner_backend().value != SGLANG_BACKEND:
-        return build(layer, *args, **kwargs)
     untouched = dict(vars(layer))
+
+    def build_for(backend: MoeRunnerBackend) -> MoeRunnerBackend:
+        layer.__dict__ = dict(untouched)
+        with as_if_chosen(backend):
+            build(layer, *args, **kwargs)
+        return backend
+
+    if (runner := get_moe_runner_backend()).value != SGLANG_BACKEND:
+        build(layer, *args, **kwargs)
+        has_stepped_aside = runner.is_auto() and get_server_args().moe_runner_backend == SGLANG_BACKEND
+        if has_stepped_aside and all_to_all.needs_deep_gemm(layer):
+            settle(layer, build_for(MoeRunnerBackend.DEEP_GEMM), "the whole server stays with SGLang")
+        return None
     try:
         given = inspect.signature(build).bind(layer, *args, **kwargs).arguments
         if foreseen := _foreseen.get((given.get("prefix", ""), given["layer_id"])):
@@ -102,14 +113,8 @@ def _build_layer(build: Callable[..., None], layer: FusedMoE, *args: Any, **kwar
         return layer.quant_method.note_construction(layer)
     except Unserved as unserved:
         reason = leave(kwargs.get("prefix") or "an MoE layer", str(unserved))
-    own = MoeRunnerBackend(own_choice(DRAFT if current_moe_backends().is_draft else TARGET))
-    for backend in (own, MoeRunnerBackend.DEEP_GEMM):
-        layer.__dict__ = dict(untouched)
-        with as_if_chosen(backend):
-            build(layer, *args, **kwargs)
-        if not all_to_all.needs_deep_gemm(layer):
-            break
-    settle(layer, backend, reason)
+    own = build_for(MoeRunnerBackend(own_choice(DRAFT if current_moe_backends().is_draft else TARGET)))
+    settle(layer, build_for(MoeRunnerBackend.DEEP_GEMM) if all_to_all.needs_deep_gemm(layer) else own, reason)
 
 
 def _served_layers(model: nn.Module) -> list[tuple[nn.Module, FusedMoE]]:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from ...spec.problems import Arrival
 from ..serving import arrivals
 from ..serving.policy import Unserved
+from ..serving.speed import Capability
 
 DEFAULT = "allgather_reducescatter"
 _COMPILED_WIDTHS = (2048, 2560, 3072, 4096, 5120, 6144, 7168, 8192)  # of the low-latency kernels
@@ -19,10 +20,11 @@ class Dispatcher(NamedTuple):
     step: int = 1  # vLLM pads the hidden size to a multiple of this,
     widths: tuple[int, ...] = ()  # or to one of these
 
-    def arrival(self, format: str, precision: str | None, hidden: int) -> Arrival:
-        return arrivals.arrival(
-            self.batched, self.sends_fp8 and arrivals.wants_fp8(format, precision, hidden)
-        )
+    def arrival(
+        self, format: str, precision: str | None, hidden: int, capability: Capability | None
+    ) -> Arrival:
+        in_fp8 = self.sends_fp8 and arrivals.wants_fp8(format, precision, hidden, capability)
+        return arrivals.arrival(self.batched, in_fp8)
 
     def padded(self, hidden: int) -> int:
         if self.widths and hidden > self.widths[-1]:

@@ -93,6 +93,8 @@ def forecast(kind: ModelDescription, deployment: Deployment) -> Forecast:
     # Unless a dispatcher is named, the ranks may have the same tokens, and then none is used.
     routings = [] if deployment.all_to_all and ep > 1 else _routings(kind)
     problems = [dataclasses.replace(each, routing=routing) for each in posed for routing in routings]
-    problems += [arrivals.posed(p, dispatcher.arrival(p.w13.format, p.precision, kind.hidden)) for p in posed]
+    for each in posed:
+        arrival = dispatcher.arrival(each.w13.format, each.precision, kind.hidden, deployment.capability)
+        problems.append(arrivals.posed(each, arrival))
     distinct = tuple(dict.fromkeys(problems))
     return Forecast(kind.layers, kind.format, distinct, notes=common.notes(kind, scheme, {}))

@@ -63,7 +63,8 @@ class Method(FusedMoEMethodBase):
     def _translate(self, layer: RoutedExperts) -> ServedExperts:
         scheme = schemes.scheme(layer, self, self._config)
         translate.check_scheme(scheme, self.moe)
-        arrival = translate.dispatcher(self.moe).arrival(scheme.format, scheme.precision, self.moe.hidden_dim)
+        dispatcher, hidden = translate.dispatcher(self.moe), self.moe.hidden_dim
+        arrival = dispatcher.arrival(scheme.format, scheme.precision, hidden, translate.capability())
         served = ServedExperts(
             *translate.parameters(layer, self, scheme),
             name=layer.layer_name,

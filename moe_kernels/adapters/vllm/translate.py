@@ -19,7 +19,7 @@ from ..serving.groups import repeats
 from ..serving.options import attributes, optional
 from ..serving.policy import check_obstacles
 from ..serving.schemes import Scheme
-from ..serving.speed import check_speed
+from ..serving.speed import Capability, check_speed
 from . import activations, dispatchers, known
 from .parameters import Parameters
 
@@ -79,9 +79,13 @@ def slots(layer: RoutedExperts) -> int:
     return layer.moe_config.experts_per_token + layer.expert_map_manager.num_fused_shared_experts
 
 
+def capability() -> Capability | None:
+    found = current_platform.get_device_capability()
+    return found and (found.major, found.minor)
+
+
 def check_scheme(scheme: Scheme, moe: FusedMoEConfig) -> None:
-    capability = current_platform.get_device_capability()
-    check_speed(scheme.format, capability and (capability.major, capability.minor))
+    check_speed(scheme.format, capability())
     if _is_interleaved(moe):
         scheme.check_interleaved()
 
