@@ -10,10 +10,11 @@ from .runtime.autocast import autocast
 from .runtime.dispatch import resolve
 from .runtime.runner import layer_runner
 from .spec.activation import SILU, Activation
+from .spec.arrival import FP8, Arrival, arrival_of
 from .spec.norm import ExpertNorm, eps_of
-from .spec.problems import Arrival, Options
+from .spec.problems import Options
 from .spec.routing import Routing
-from .spec.tokens import FP8, Batched, Chosen, Scored, arrival_of, check_token_ids
+from .spec.tokens import Batched, Chosen, Scored, check_token_ids
 from .spec.weights import ExpertWeights
 
 

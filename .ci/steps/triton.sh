@@ -6,5 +6,6 @@ TRITON_INTERPRET=1 pytest -q -m slow --every 2 tests/triton_backend/test_triton_
 interpreted=$!
 status=0
 pytest -q -m slow tests/triton_backend/test_triton_compile.py || status=$?
+TRITON_INTERPRET=1 pytest -q -m slow --every 5 tests/core/test_arrivals.py -k "not hint and not flat" || status=$?
 wait "$interpreted" || status=$?
 exit "$status"

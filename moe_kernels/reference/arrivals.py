@@ -2,7 +2,7 @@
 
 import torch
 
-from ..spec.problems import FP8_GROUP
+from ..spec.arrival import FP8_GROUP
 from ..spec.tokens import Batched, Chosen
 from .batches import is_captured
 

@@ -18,8 +18,9 @@ from ..common.errors import Declined, FallbackWarning
 from ..common.memory import made_current
 from ..formats.base import CHECKPOINT
 from ..formats.fragments import FP8_LAYOUT
+from ..spec.arrival import PLAIN
 from ..spec.family import Family
-from ..spec.problems import PLAIN, PRECISIONS, LayerProblem, input_precision
+from ..spec.problems import PRECISIONS, LayerProblem, input_precision
 from ..spec.weights import ExpertWeights, as_checkpoint
 from . import probation, tuned
 

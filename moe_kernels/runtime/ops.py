@@ -15,10 +15,11 @@ from ..common.checks import FLOATS, INTEGERS, check_tensor
 from ..common.torch_internals import dispatch_modes, in_forward_ad, is_jit_tracing
 from ..formats.base import TENSOR_NAMES
 from ..spec.activation import Activation
+from ..spec.arrival import arrival_of
 from ..spec.norm import NORM_TENSORS, ExpertNorm
 from ..spec.problems import Options
 from ..spec.routing import ROUTING_TENSORS, Routing
-from ..spec.tokens import Batched, Chosen, Grouped, LayerTokens, Scored, arrival_of, check_token_ids
+from ..spec.tokens import Batched, Chosen, Grouped, LayerTokens, Scored, check_token_ids
 from ..spec.weights import ExpertWeights
 from .runner import layer_runner, matmul_runner, matmul_shape
 

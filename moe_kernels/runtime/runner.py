@@ -14,8 +14,9 @@ from ..common.checks import FLOATS, check_choice, check_tensor
 from ..common.memory import made_current
 from ..common.torch_internals import current_gpu
 from ..spec.activation import Activation
+from ..spec.arrival import PLAIN, Arrival
 from ..spec.family import Kernel, Stacks
-from ..spec.problems import PLAIN, Arrival, MatmulProblem, Options, layer_problem
+from ..spec.problems import MatmulProblem, Options, layer_problem
 from ..spec.routing import Routing
 from ..spec.stored import check_stored, extent, readable
 from ..spec.tokens import MAX_ROWS, Grouped, Tokens

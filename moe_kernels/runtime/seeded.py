@@ -12,11 +12,12 @@ from ..formats.base import CHECKPOINT
 from ..formats.fragments import FP8_LAYOUT
 from ..formats.scales import Scaling
 from ..reference.routing import choices
+from ..spec.arrival import FP8
 from ..spec.family import Kernel
 from ..spec.norm import ExpertNorm
 from ..spec.problems import LayerProblem
 from ..spec.projection import Projection
-from ..spec.tokens import FP8, Batched, Chosen, LayerTokens, Scored
+from ..spec.tokens import Batched, Chosen, LayerTokens, Scored
 from ..spec.weights import ExpertWeights, allocate, repack
 
 # The most relative error that a right layer shows, by what its activations are rounded to.

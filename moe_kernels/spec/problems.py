@@ -9,6 +9,7 @@ from ..common.checks import FLOATS, MAX_EXPERTS, MAX_TOP_K, check_choice, check_
 from ..formats import traits
 from ..formats.base import Format
 from .activation import Activation
+from .arrival import PLAIN, Arrival
 from .projection import Projection
 from .routing import RoutingSpec
 from .switches import switch
@@ -27,17 +28,6 @@ def default_precision(*formats: str) -> str:
 def input_precision(precision: str, format: str) -> str | None:
     """What the input of such weights may be rounded to, if anything: fp8 or int8."""
     return allowed if (allowed := PRECISIONS[precision]) == traits(format).low_precision else None
-
-
-class Arrival(NamedTuple):
-    """How an all-to-all library has left the tokens."""
-
-    batched: bool = False  # each expert has its own rows, and `top_k` is 1
-    fp8_group: int = 0  # if they are e4m3, the columns under each scale: `FP8_GROUP`, or all
-
-
-FP8_GROUP = 128
-PLAIN = Arrival()
 
 
 @dataclass(frozen=True)

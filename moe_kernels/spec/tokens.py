@@ -8,16 +8,15 @@ from typing import Any, ClassVar, TypeVar
 
 import torch
 
-from ..common.checks import FLOATS, INTEGERS, check_tensor, check_width, dtype_name
+from ..common.checks import FLOATS, INTEGERS, check_tensor
 from ..common.memory import ceil_div, packed
 from .activation import Activation
 from .norm import ExpertNorm
-from .problems import FP8_GROUP, PLAIN, Arrival, LayerProblem, MatmulProblem
+from .problems import LayerProblem, MatmulProblem
 from .routing import Routing, as_int32
 from .workspace import CHUNK_STEP
 
 MAX_ROWS = 2**31 - 1024  # so that rounding up to a tile stays within 32 bits
-FP8 = torch.float8_e4m3fn
 _UNHINTED_ROWS = 40
 
 AnyTokens = TypeVar("AnyTokens", bound="Tokens")
@@ -54,27 +53,6 @@ class Tokens:
         for part in range(parts):
             rows = slice(*(steps * edge // parts * CHUNK_STEP for edge in (part, part + 1)))
             yield self.rows(rows), out[rows]
-
-
-def arrival_of(x: torch.Tensor, x_scale: torch.Tensor | None, *, batched: bool = False) -> Arrival:
-    """Checks that `x_scale` fits `x`: one for each row, one for each 128 of its columns, or one for all."""
-    if x_scale is None:
-        if x.dtype == FP8:
-            raise ValueError("x_scale: expected a tensor, since x is float8_e4m3fn, got None")
-        return Arrival(batched) if batched else PLAIN
-    if x.dtype != FP8:
-        raise ValueError(
-            f"x: expected dtype float8_e4m3fn, since there is an x_scale, got {dtype_name(x.dtype)}"
-        )
-    check_tensor("x_scale", x_scale, (torch.float32,), None, x.device)
-    leading, hidden = x.shape[:-1], check_width("x", x)
-    rows = (math.prod(leading),) if x_scale.dim() == 2 and not batched else leading  # they may be flat
-    if x_scale.numel() == 1 or x_scale.shape == (*rows, 1):
-        return Arrival(batched, max(hidden, 1))
-    if x_scale.shape != (grouped := (*rows, ceil_div(hidden, FP8_GROUP))):
-        shapes = f"{list(grouped)}, {[*rows, 1]} or one value"
-        raise ValueError(f"x_scale: expected shape {shapes}, got {list(x_scale.shape)}")
-    return Arrival(batched, FP8_GROUP)
 
 
 @dataclass(slots=True)

@@ -1,7 +1,6 @@
-"""The grouped GEMM. A program multiplies one tile of an expert's tokens by one tile of its weight rows."""
+"""The GEMM kernels, which find each program its tile, and their launches."""
 
 import functools
-from typing import NamedTuple
 
 import torch
 import triton
@@ -9,140 +8,18 @@ import triton.language as tl
 
 from ..common.memory import ceil_div
 from ..spec.activation import Activation
-from ..spec.problems import FP8_GROUP
+from ..spec.arrival import FP8, FP8_GROUP
 from ..spec.projection import Projection
-from ..spec.tokens import FP8
 from ..spec.weights import ExpertWeights
-from .activation import activate, activate_gated
 from .batches import BATCHES, Batches, capacity_of, find_batch
 from .chip import Chip
 from .launch import Launch, as_constant, follow_predecessor
-from .mainloop import multiply
-from .numerics import narrow, widen
+from .numerics import narrow
 from .plan import ENTRY
+from .program import Matrices, multiply_tile, result_columns
 from .tiles import Tile, choose_tile, scaled_span, sums_in_steps, tallest_tile
 
 _BAND = tl.constexpr(16)  # token tiles that pass over the weights together, and share them in L2
-_RUN = tl.constexpr(8)  # gate rows, then as many up rows: an MMA gives rows 8 apart to one thread
-
-
-class Matrices(NamedTuple):
-    """A `Projection` as a constant of the kernel. Strides count elements of the stored type."""
-
-    codes: str
-    packing: int
-    zero_point: int  # of weights that bring none
-    group_scale: str  # empty if there is none
-    experts: int
-    n: int
-    k: int
-    expert_stride: int
-    row_stride: int
-    column_stride: int
-    interleaved: bool
-    block_rows: int  # the rows and columns under one block scale; N and K if there are none
-    block_columns: int
-    operand: str  # the type that is multiplied: "float32", or that of the "tokens" or of the "result"
-    precision: str  # tl.dot's
-    sums_in_steps: bool
-    scaled_steps: bool  # block scales multiply the sum of each step, and not the weights
-    span: int  # no step crosses a multiple of these columns
-    token_groups: str  # what the scales of fp8 tokens multiply if they change along K: "steps" or "columns"
-
-
-@triton.jit
-def _weight_rows(
-    part: tl.tensor, W: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """The rows of this part of N, and which of them exist."""
-    lane = tl.arange(0, ROWS)
-    if GATED and not W.interleaved:
-        channel = part * (ROWS // 2) + lane // (2 * _RUN) * _RUN + lane % _RUN
-        row = channel + lane // _RUN % 2 * (W.n // 2)
-        real = channel < W.n // 2
-    else:
-        row = part * ROWS + lane
-        real = row < W.n
-    if W.n % ROWS == 0:
-        real = tl.full((ROWS,), True, tl.int1)
-    return row, real
-
-
-@triton.jit
-def _split_gate_and_up(sums: tl.tensor, W: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    TOKENS: tl.constexpr = sums.shape[0]
-    CHANNELS: tl.constexpr = sums.shape[1] // 2
-    if not W.interleaved:
-        sums = sums.reshape(TOKENS, CHANNELS // _RUN, 2, _RUN).permute(0, 1, 3, 2)
-    return sums.reshape(TOKENS, CHANNELS, 2).split()
-
-
-@triton.jit
-def _columns(part: tl.tensor, ACTIVATION: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
-    """Those of the result that this part of N gives."""
-    COLUMNS: tl.constexpr = TILE.rows // 2 if ACTIVATION.gated else TILE.rows
-    return part * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-
-
-@triton.jit
-def _tile(
-    tokens: tl.tensor,
-    token_scales: tl.tensor,
-    pair_weights: tl.tensor,
-    out: tl.tensor,
-    live: tl.tensor,
-    group_stride: tl.tensor,
-    data: tl.tensor,
-    block_scales: tl.tensor,
-    zero_points: tl.tensor,
-    row_scales: tl.tensor,
-    bias: tl.tensor,
-    expert: tl.tensor,
-    part: tl.tensor,
-    ROW_SCALES: tl.constexpr,
-    W: tl.constexpr,
-    ACTIVATION: tl.constexpr,
-    TILE: tl.constexpr,
-) -> None:
-    """The first four hold a pointer for each of the tile's tokens, of which only the `live` ones count."""
-    RESULT: tl.constexpr = out.dtype.element_ty
-    OPERAND: tl.constexpr = (
-        tl.float32 if W.operand == "float32" else RESULT if W.operand == "result" else tokens.dtype.element_ty
-    )
-    row, real = _weight_rows(part, W, ACTIVATION.gated, TILE.rows)
-    scales = block_scales
-    if block_scales is not None:
-        GRID_ROWS: tl.constexpr = (W.n + W.block_rows - 1) // W.block_rows
-        GRID_COLUMNS: tl.constexpr = (W.k + W.block_columns - 1) // W.block_columns
-        first_block = (expert * GRID_ROWS + row // W.block_rows) * GRID_COLUMNS
-        scales = block_scales + first_block
-        if zero_points is not None:
-            zero_points += first_block
-    rows = data + expert * W.expert_stride + row.to(tl.int64) * W.row_stride
-    sums = multiply(
-        tokens, token_scales, group_stride, live, rows, scales, zero_points, real, W, TILE, OPERAND
-    )
-
-    if row_scales is not None:  # one for the expert, one for each half, or one for each row
-        index = row % ROW_SCALES if W.interleaved else row // (W.n // ROW_SCALES)
-        sums *= tl.load(row_scales + expert * ROW_SCALES + index, real, 0.0)[None, :]
-    if token_scales is not None and not W.token_groups:
-        sums *= tl.load(token_scales, live, 0.0)[:, None]
-    if pair_weights is not None:
-        sums *= tl.load(pair_weights, live, 0.0)[:, None]
-    if bias is not None:
-        sums += widen(tl.load(bias + expert * W.n + row, real, 0.0))[None, :]
-    if ACTIVATION.gated:
-        gate, up = _split_gate_and_up(sums, W)
-        result = activate_gated(gate, up, ACTIVATION)
-    else:
-        result = activate(sums, ACTIVATION)
-    column = _columns(part, ACTIVATION, TILE)
-    tl.store(
-        out[:, None] + column,
-        narrow(result, RESULT),
-        live[:, None] & (column < W.n // (1 + ACTIVATION.gated)),
-    )
 
 
 @triton.jit(do_not_specialize=["entries", "scale_stride", "group_stride"])
@@ -193,7 +70,7 @@ def _grouped_gemm(
         target = tl.load(order + position, live, 0).to(tl.int64)
     out += target * WIDTH
     if order is None and expert == W.experts:  # rows after the last group
-        column = _columns(part, ACTIVATION, TILE)
+        column = result_columns(part, ACTIVATION, TILE)
         zeros = narrow(tl.zeros((TILE.tokens, column.shape[1]), tl.float32), out.dtype.element_ty)
         tl.store(out[:, None] + column, zeros, live[:, None] & (column < WIDTH))
         return
@@ -202,7 +79,7 @@ def _grouped_gemm(
         token_scales += source * scale_stride
     if pair_weights is not None:
         pair_weights += pair
-    _tile(
+    multiply_tile(
         tokens + source * TOKEN_STRIDE, token_scales, pair_weights, out, live, group_stride,
         data, block_scales, zero_points, row_scales, bias, expert, part, ROW_SCALES, W, ACTIVATION, TILE,
     )  # fmt: skip
@@ -246,7 +123,7 @@ def _batched_gemm(
         scales = token_scales
         if token_scales is not None:
             scales = token_scales + expert * expert_stride + row.to(tl.int64) * scale_stride
-        _tile(
+        multiply_tile(
             tokens + (expert * capacity + row) * TOKEN_STRIDE, scales, None,
             out + (expert * out_capacity + row) * WIDTH, row < count, group_stride,
             data, block_scales, zero_points, row_scales, bias, expert, part, ROW_SCALES, W, ACTIVATION, TILE,

@@ -1,9 +1,9 @@
-"""The GEMM's loop over K. `W` is a `gemm.Matrices`, and `TILE` a `tiles.Tile`."""
+"""The GEMM's loop over K. `W` is a `program.Matrices`, and `TILE` a `tiles.Tile`."""
 
 import triton
 import triton.language as tl
 
-from ..spec.problems import FP8_GROUP
+from ..spec.arrival import FP8_GROUP
 from .decode import E2M1_IN_E4M3, decode, sum_scales
 from .numerics import dot, narrow, widen
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from ..common.memory import ceil_div, ceil_power_of_2
-from ..spec.problems import FP8_GROUP
+from ..spec.arrival import FP8_GROUP
 from ..spec.projection import Projection
 from .chip import Chip
 

@@ -10,7 +10,8 @@ from targets import capture, every_format, exhaustive, formats
 
 from moe_kernels import ExpertNorm, batched_experts, fused_experts, workspace_bytes
 from moe_kernels.runtime import runner
-from moe_kernels.spec.problems import Arrival, Options, layer_problem
+from moe_kernels.spec.arrival import Arrival
+from moe_kernels.spec.problems import Options, layer_problem
 from moe_kernels.spec.tokens import Batched
 
 FP8 = torch.float8_e4m3fn

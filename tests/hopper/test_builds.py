@@ -14,7 +14,7 @@ from moe_kernels.common.errors import Declined
 from moe_kernels.cutlass.sm90 import source, support
 from moe_kernels.cutlass.sm90.kernels import NARROW, layer_kernels, tilings
 from moe_kernels.jit import build, toolchain
-from moe_kernels.spec.problems import Arrival
+from moe_kernels.spec.arrival import Arrival
 
 GROUPED = Routing(8, scoring="sigmoid", groups=8, top_groups=4, scale=2.5, bias=torch.zeros(256))
 BY_TABLE = Routing(6, scoring="sqrtsoftplus", table=torch.zeros(1, 6).int(), expert_scale=torch.ones(256))

@@ -8,7 +8,7 @@ from moe_kernels import Routing
 from moe_kernels.common.errors import Declined
 from moe_kernels.cutlass.sm90 import schedule as rules
 from moe_kernels.cutlass.sm90 import support
-from moe_kernels.cutlass.sm90.gemv import Gemv
+from moe_kernels.cutlass.sm90.gemv import Call, Gemv
 from moe_kernels.cutlass.sm90.kernels import Tiling, layer_kernels
 
 SMS = 132
@@ -37,6 +37,22 @@ def test_gemvs_serve_a_few_tokens_unless_bits_must_not_depend_on_the_batch():
     assert [isinstance(s.up, Gemv) for s in schedules(problem)[1][:5]] == [True] * 4 + [False]
     invariant = dataclasses.replace(problem, batch_invariant=True)
     assert all(isinstance(s.up, Tiling) for s in schedules(invariant)[1])
+
+
+@pytest.mark.parametrize("top_k", [1, 8, 15, 32])
+@pytest.mark.parametrize("ranks", [1, 2, 4, 8, 64])
+def test_a_round_of_a_gemv_holds_any_one_token_and_fits_a_warp(top_k, ranks):
+    """A token that no round can hold would hang the kernel."""
+    problem = problems.layer("fp8-block", 32, 7168, 2048, top_k)
+    for tokens in range(1, 10):
+        chosen = rules.schedule(problem, layer_kernels(problem), tokens, SMS, 32 * ranks)
+        if isinstance(chosen.up, Gemv):
+            pairs = Call(problem, chosen.up, chosen.down, tokens, SMS, 1 / ranks).round_pairs
+            assert chosen.up.shard == chosen.down.shard == (ranks >= 4)
+            assert (top_k if chosen.up.shard else tokens * top_k) <= pairs <= 32
+            assert tokens <= 8 and tokens * top_k < 128
+        elif (top_k, ranks) == (8, 8):
+            assert tokens == 9
 
 
 def test_down_combines_only_while_a_sweep_of_y_stays_in_l2():

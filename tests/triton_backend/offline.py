@@ -9,8 +9,9 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature, serialize_specialization_data
 
 from moe_kernels import ExpertWeights
-from moe_kernels.spec.problems import PLAIN, LayerProblem, MatmulProblem, default_precision
-from moe_kernels.spec.tokens import FP8, Batched, Grouped, Scored
+from moe_kernels.spec.arrival import FP8, PLAIN
+from moe_kernels.spec.problems import LayerProblem, MatmulProblem, default_precision
+from moe_kernels.spec.tokens import Batched, Grouped, Scored
 from moe_kernels.triton.chip import Chip
 from moe_kernels.triton.layer import Layer
 from moe_kernels.triton.matmul import Matmul

@@ -12,7 +12,7 @@ from triton.backends.nvidia.compiler import get_ptxas
 
 from moe_kernels import Activation, ExpertNorm, ExpertWeights, Routing
 from moe_kernels.spec.activation import ACTIVATIONS, IDENTITY
-from moe_kernels.spec.problems import Arrival
+from moe_kernels.spec.arrival import Arrival
 from moe_kernels.triton.chip import INTERPRETED
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(INTERPRETED, reason="the interpreter compiles nothing")]

@@ -2,7 +2,8 @@
 
 import dataclasses
 
-from ...spec.problems import FP8_GROUP, Arrival, LayerProblem, default_precision, input_precision
+from ...spec.arrival import FP8_GROUP, Arrival
+from ...spec.problems import LayerProblem, default_precision, input_precision
 from .speed import Capability
 
 _FIRST_WITH_FP8 = (8, 9)  # earlier GPUs keep 16-bit activations

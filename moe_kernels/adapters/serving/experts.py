@@ -12,9 +12,9 @@ from ...formats.base import CHECKPOINT
 from ...formats.fragments import FP8_LAYOUT
 from ...functional import batched_experts, fused_experts, fused_moe
 from ...runtime import dispatch
-from ...spec.problems import PLAIN, Arrival, LayerProblem, Options, layer_problem
+from ...spec.arrival import FP8, PLAIN, Arrival
+from ...spec.problems import LayerProblem, Options, layer_problem
 from ...spec.routing import Routing
-from ...spec.tokens import FP8
 from ...spec.weights import ExpertWeights
 from ...spec.workspace import workspace_bytes
 from . import balancing

@@ -11,7 +11,7 @@ from sglang.srt.layers.moe.utils import MoeRunnerBackend, get_deepep_mode, get_m
 from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod
 from sglang.srt.runtime_context import get_exec, get_parallel
 
-from ...spec.problems import PLAIN, Arrival
+from ...spec.arrival import PLAIN, Arrival
 from ..serving.arrivals import wants_fp8
 from ..serving.balancing import Ranks
 from ..serving.experts import ServedExperts

@@ -1,6 +1,6 @@
 """The all-to-all back ends of SGLang that we serve. Does not import SGLang."""
 
-from ...spec.problems import Arrival
+from ...spec.arrival import Arrival
 from ..serving.arrivals import arrival
 from ..serving.policy import Unserved
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ...spec.problems import Arrival
+from ...spec.arrival import Arrival
 from ..serving import arrivals
 from ..serving.policy import Unserved
 from ..serving.speed import Capability

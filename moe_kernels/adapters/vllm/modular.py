@@ -11,7 +11,7 @@ from vllm.model_executor.layers.fused_moe.oracle.base import make_moe_kernel
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
 from ...common.memory import ceil_div
-from ...spec.tokens import FP8
+from ...spec.arrival import FP8
 from ..serving.experts import ServedExperts
 from . import known
 

@@ -14,8 +14,9 @@ from ...reference.norm import normalize
 from ...reference.plan import expert_plan
 from ...reference.routing import choices
 from ...spec.activation import IDENTITY
+from ...spec.arrival import PLAIN
 from ...spec.family import Family, Stacks
-from ...spec.problems import PLAIN, ConversionProblem, LayerProblem, MatmulProblem, ScaledProblem
+from ...spec.problems import ConversionProblem, LayerProblem, MatmulProblem, ScaledProblem
 from ...spec.projection import Projection
 from ...spec.tokens import Chosen, Grouped, Scored
 from ...spec.weights import ExpertWeights
