@@ -71,7 +71,7 @@ def _grouped_gemm(
     out += target * WIDTH
     if order is None and expert == W.experts:  # rows after the last group
         column = result_columns(part, ACTIVATION, TILE)
-        zeros = narrow(tl.zeros((TILE.tokens, column.shape[1]), tl.float32), out.dtype.element_ty)
+        zeros = narrow(tl.zeros((live.shape[0], column.shape[1]), tl.float32), out.dtype.element_ty)
         tl.store(out[:, None] + column, zeros, live[:, None] & (column < WIDTH))
         return
 

@@ -74,7 +74,7 @@ def _subtract_excess(
     for step in range(W.k // W.span * SPAN_STEPS):
         start, end = _bounds(step, W, DEPTH, 1)
         total = tl.sum(widen(_load_columns(tokens, live, start, end, 1, DEPTH, True)), 1)
-        if W.token_groups:
+        if W.token_groups == "steps":
             total *= _group_scale(token_scales, group_stride, live, start, W)
         excess = tl.load(zero_points + step // SPAN_STEPS, real, 0).to(tl.float32) - _E4M3_INTEGERS
         scale = sum_scales(tl.load(scales + step // SPAN_STEPS, real, 0.0), W)

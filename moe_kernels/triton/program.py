@@ -112,7 +112,7 @@ def multiply_tile(
     if row_scales is not None:  # one for the expert, one for each half, or one for each row
         index = row % ROW_SCALES if W.interleaved else row // (W.n // ROW_SCALES)
         sums *= tl.load(row_scales + expert * ROW_SCALES + index, real, 0.0)[None, :]
-    if token_scales is not None and not W.token_groups:
+    if token_scales is not None and W.token_groups == "":
         sums *= tl.load(token_scales, live, 0.0)[:, None]
     if pair_weights is not None:
         sums *= tl.load(pair_weights, live, 0.0)[:, None]

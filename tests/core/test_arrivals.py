@@ -109,7 +109,7 @@ def test_batched_fp8_rows_in_every_format(target, format):
     ("format", "precision", "group"),
     [
         ("fp8-block", None, 384),
-        ("int4-g128", "fp8", 128),
+        ("int4-g128-zp", "fp8", 128),
         ("int8-channel", "int8", 0),
         exhaustive("mxfp4", "fp8", 0),
         exhaustive("mxfp4", "fp8", 128),

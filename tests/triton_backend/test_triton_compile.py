@@ -117,6 +117,7 @@ def test_a_table_a_scale_and_a_norm_compile(chip):
         ("fp8-block", Arrival(True, 128), "sm_80"),
         ("fp8-channel", Arrival(True), "sm_89"),
         ("dense", Arrival(False, 128), "sm_89"),
+        ("int4-g128-zp", Arrival(True, 128), "sm_89"),
         ("int4-g48", Arrival(True, 128), "sm_120"),
         ("nvfp4", Arrival(True, 128), "gfx942"),
     ],
@@ -124,6 +125,7 @@ def test_a_table_a_scale_and_a_norm_compile(chip):
 )
 def test_batched_rows_and_fp8_tokens_compile(format, arrival, chip, tmp_path):
     options = {"arrival": arrival, "routing": Routing(1), "norm": ExpertNorm(weight=torch.empty(1536))}
+    options["precision"] = "fp8"
     for gemm in compile_all(layer_launches(CHIPS[chip], format, 4096, hidden=1536, **options), CHIPS[chip]):
         if chip == "sm_90":
             check_hopper_gemm(gemm, tmp_path)
