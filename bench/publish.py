@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .chart import chart
+from .race.cases import CASES
 from .race.results import Row, Run, by_case, family, is_other_checkout, is_ours, speedups
 
 OURS = "moe_kernels"  # with its default settings
@@ -78,14 +79,22 @@ def mean(rows: list[Row]) -> float:
     return statistics.geometric_mean(row["speedup"] for row in rows)
 
 
-def times_table(section: Section) -> str:
-    cases = by_case([row for rows in section.cells().values() for row in rows])
+def times_tables(section: Section) -> list[str]:
+    """Batched cases count the rows of an expert and not tokens, so they stand apart."""
+    cells = [row for rows in section.cells().values() for row in rows]
+    batched = [row for row in cells if CASES[row["case"]].capacity]
+    parts = {"Layer": [row for row in cells if row not in batched], "Layer, by rows per expert": batched}
+    return [times_table(title, rows) for title, rows in parts.items() if rows]
+
+
+def times_table(title: str, cells: list[Row]) -> str:
+    cases = by_case(cells)
     counts = sorted({tokens for lines in cases.values() for tokens in lines[OURS]})
     rows = []
     for case, lines in cases.items():
         texts = {tokens: f"{row['us']:.1f} ({row['speedup']:.2f}x)" for tokens, row in lines[OURS].items()}
         rows.append([case, *(texts.get(count, "") for count in counts)])
-    return table(["Layer", *map(str, counts)], rows, "l" + "r" * len(counts))
+    return table([title, *map(str, counts)], rows, "l" + "r" * len(counts))
 
 
 def summary_table(section: Section) -> str:
@@ -114,7 +123,7 @@ def tables(sections: list[Section]) -> str:
         ]
         intro = f"**`{section.set}` on an {run.device}**, with {listed(versions)}"
         parts += [paragraph(intro) + f"\n(`python -m bench.race --set {section.set}`):"]
-        parts += [times_table(section), summary_table(section)]
+        parts += [*times_tables(section), summary_table(section)]
     return "\n\n".join(parts)
 
 

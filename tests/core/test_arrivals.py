@@ -160,9 +160,11 @@ def test_a_last_group_of_scales_may_be_short(target, format):
         experts.check_chosen(tokens, 128)
 
 
-@pytest.mark.parametrize(("format", "precision"), [("int4-g48-zp", None), exhaustive("int4-g96", "fp8")])
-def test_groups_of_weights_may_cross_those_of_tokens(target, format, precision):
-    experts = Experts(target, format, (6, 384, 96), precision)
+@pytest.mark.parametrize(
+    ("format", "intermediate", "precision"), [("int4-g48-zp", 96, None), exhaustive("int4-g96", 192, "fp8")]
+)
+def test_groups_of_weights_may_cross_those_of_tokens(target, format, intermediate, precision):
+    experts = Experts(target, format, (6, 384, intermediate), precision)
     for tokens in (2, 40):
         experts.check_chosen(tokens, 128)
 
