@@ -51,11 +51,6 @@ class LayerProblem:
         return None if precision == "int8" and self.arrival.fp8_group else precision
 
     @property
-    def scales_along_k(self) -> bool:
-        """Whether a token arrives with several."""
-        return 0 < self.arrival.fp8_group < self.w13.k
-
-    @property
     def chunk(self) -> int:
         """The most tokens, or batched rows, that a kernel is given at once."""
         batched, fp8_group = self.arrival

@@ -235,10 +235,8 @@ class Batched(_ForLayer):
         """The first is as large as may be, since the later ones are mostly empty."""
         step = most // len(self.counts)
         for first in range(0, self.capacity, step):
-            scale, window = (
-                None if self.x_scale is None else self.x_scale[:, first:],
-                min(step, self.capacity - first),
-            )
+            scale = None if self.x_scale is None else self.x_scale[:, first:]
+            window = min(step, self.capacity - first)
             part = dataclasses.replace(self, x=self.x[first:], x_scale=scale, first=first, window=window)
             yield part, out[first:]
 

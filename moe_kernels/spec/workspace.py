@@ -13,10 +13,14 @@ _FIXED_BYTES = 4 << 20  # histograms, counters and alignment
 _INDEX_BYTES_PER_PAIR = 32
 
 
+def _may_round_to_8_bits(weights: Weights) -> bool:
+    return traits(weights.format).low_precision in ("fp8", "int8")
+
+
 def _bytes_per_token(w2: Weights, top_k: int) -> int:
     """A 16-bit row after each GEMM for every chosen expert, their indices, and the token in 8 bits."""
     _, hidden, intermediate = w2.shape
-    quantized = hidden + 4 if traits(w2.format).low_precision in ("fp8", "int8") else 0
+    quantized = hidden + 4 if _may_round_to_8_bits(w2) else 0
     return top_k * (2 * (hidden + intermediate) + _INDEX_BYTES_PER_PAIR) + quantized
 
 
@@ -28,7 +32,7 @@ def chunk_tokens(w2: Weights, top_k: int) -> int:
 def batched_bytes(w2: Weights, rows: int, in_fp8: bool) -> int:
     """Batched rows need no indices and no y, and those that arrive in fp8 no copy."""
     _, hidden, intermediate = w2.shape
-    quantized = hidden if traits(w2.format).low_precision in ("fp8", "int8") and not in_fp8 else 0
+    quantized = hidden if _may_round_to_8_bits(w2) and not in_fp8 else 0
     return _FIXED_BYTES + rows * (2 * intermediate + quantized + _INDEX_BYTES_PER_PAIR)
 
 

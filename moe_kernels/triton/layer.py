@@ -61,9 +61,11 @@ def _input_dtype(problem: LayerProblem, weights: Projection, chip: Chip) -> torc
 Part = tuple[torch.dtype, int, int]  # of the scratch: a matrix
 
 
-def _carve(parts: Sequence[Part], memory: Memory, device: torch.device) -> list[torch.Tensor]:
+def _carve(
+    parts: Sequence[Part], edges: list[int], memory: Memory, device: torch.device
+) -> list[torch.Tensor]:
     """From `memory`, if it is large enough."""
-    *starts, needed = _starts(parts)
+    *starts, needed = edges
     if memory is None or needed > len(memory):
         memory = torch.empty(needed, dtype=torch.uint8, device=device)
     typed = {dtype: memory[:needed].view(dtype) for dtype in {part[0] for part in parts}}
@@ -71,8 +73,8 @@ def _carve(parts: Sequence[Part], memory: Memory, device: torch.device) -> list[
     return [typed[t].as_strided((m, n), (n, 1), at // t.itemsize) for (t, m, n), at in views]
 
 
-def _starts(parts: Sequence[Part]) -> list[int]:
-    """And the end of the last."""
+def _edges(parts: Sequence[Part]) -> list[int]:
+    """The byte at which each part starts, and the end of the last."""
     sizes = (ceil_div(kind.itemsize * rows * n, _ALIGNMENT) * _ALIGNMENT for kind, rows, n in parts)
     return list(itertools.accumulate(sizes, initial=0))
 
@@ -118,12 +120,10 @@ class Layer:
             (problem.dtype, pairs, problem.w2.k),
             (problem.dtype, pairs, problem.w2.n),
         )
-        bound = problem.scratch_bytes(tokens) if memory is None else len(memory)
-        return (
-            None
-            if tokens > 1 and _starts(parts)[-1] > bound
-            else Scratch(*_carve(parts, memory, problem.device))
-        )
+        edges = _edges(parts)
+        if tokens > 1 and edges[-1] > (problem.scratch_bytes(tokens) if memory is None else len(memory)):
+            return None
+        return Scratch(*_carve(parts, edges, memory, problem.device))
 
     def launches(
         self, tokens: LayerTokens, stacks: Stacks, out: torch.Tensor, workspace: Memory = None
@@ -175,25 +175,18 @@ class Layer:
     def _batched_launches(
         self, tokens: Batched, stacks: Stacks, out: torch.Tensor, workspace: Memory
     ) -> Iterator[Launch]:
-        problem, chip, (w13, w2), (experts, hidden, width) = (
-            self.problem,
-            self.chip,
-            stacks,
-            self.problem.w2.shape,
-        )
-        batches, rows = (
-            Batches(tokens.counts, tokens.first, tokens.window, tokens.mean_rows),
-            experts * tokens.window,
-        )
+        problem, chip, (w13, w2) = self.problem, self.chip, stacks
+        experts, hidden, width = problem.w2.shape
+        batches = Batches(tokens.counts, tokens.first, tokens.window, tokens.mean_rows)
+        rows = experts * tokens.window
         up, down, *_ = self._schedule(experts * tokens.mean_rows, experts)
         parts = (
             (torch.float32, rows, 1),
             (problem.dtype, rows, width),
             (self.up_dtype, rows * self._rounds_tokens, hidden),
         )
-        scales, h, rounded = (
-            part.unflatten(0, (experts, -1)) for part in _carve(parts, workspace, problem.device)
-        )
+        carved = _carve(parts, _edges(parts), workspace, problem.device)
+        scales, h, rounded = (part.unflatten(0, (experts, -1)) for part in carved)
         shape, strides = (experts, tokens.window, hidden), (tokens.capacity * hidden, hidden, 1)
         x, x_scale, out = tokens.x.as_strided(shape, strides), tokens.x_scale, out.as_strided(shape, strides)
 

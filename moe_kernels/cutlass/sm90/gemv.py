@@ -15,10 +15,8 @@ _UNIT_BYTES = 64  # of a row's codes, which its four lanes load at once
 _SMS = 132  # what K is split for; a smaller chip only takes more turns
 # L1 has the rest, and holds the loads in flight. A shard has few tiles, and so GEMVs still win with less.
 _SHARED_BYTES, _SHARD_SHARED_BYTES = 128 << 10, 160 << 10
-_MAX_TOKENS, _MAX_SHARD_TOKENS = (
-    4,
-    args.constant("kGemvTokens"),
-)  # with all experts, tiles are as fast from 5 on
+_MAX_TOKENS = 4  # with all experts, tiles are as fast from 5 on
+_MAX_SHARD_TOKENS = args.constant("kGemvTokens")
 _MAX_PAIRS = args.constant("kGemvPairs")
 _MAX_ROUND_PAIRS = 32  # a lane describes each
 _ROUND_ROOM = 2.5  # times the pairs that a shard expects, which come in clumps if routing is by groups
