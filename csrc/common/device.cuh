@@ -154,12 +154,23 @@ MOE_DEVICE uint4 load_matrices(const uint8_t* row) {
   return v;
 }
 
-// A copy to shared memory of 16 bytes, or of zeros. The next 128 bytes of a row come to L2.
-MOE_DEVICE void copy_async(void* target, const void* source, bool inside = true) {
-  asm volatile(
-      "cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(cute::cast_smem_ptr_to_uint(target)),
-      "l"(source), "r"(inside ? 16 : 0)
-      : "memory");
+// A copy to shared memory of 16 or 8 bytes, or of zeros. The next 128 bytes of a row come to L2 with 16.
+// One that is not `wanted` is left out without a branch, which would cut a mainloop in two.
+template <int kBytes = 16>
+MOE_DEVICE void copy_async(void* target, const void* source, bool inside = true, uint32_t wanted = true) {
+  const uint32_t to = cute::cast_smem_ptr_to_uint(target), bytes = inside ? kBytes : 0;
+  if constexpr (kBytes == 16)
+    asm volatile(
+        "{.reg .pred p; setp.ne.u32 p, %3, 0; @p cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;}" ::
+            "r"(to),
+        "l"(source), "r"(bytes), "r"(wanted)
+        : "memory");
+  else
+    asm volatile(
+        "{.reg .pred p; setp.ne.u32 p, %3, 0; @p cp.async.ca.shared.global.L2::128B [%0], [%1], 8, %2;}" ::
+            "r"(to),
+        "l"(source), "r"(bytes), "r"(wanted)
+        : "memory");
 }
 
 // CUTLASS has the policy's encoding only from sm_90 on.

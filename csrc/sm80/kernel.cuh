@@ -4,7 +4,6 @@
 // the batch. Launches run in turn, so down never waits for an expert.
 #pragma once
 
-#include "loader.cuh"
 #include "mainloop.cuh"
 #include "tile/epilogue.cuh"
 
@@ -15,7 +14,7 @@ struct RingEpilogue : Epilogue<C> {
   using Base = Epilogue<C>;
 
   // Through the tile's last `stage`, which is not filled again before the next barrier.
-  MOE_DEVICE void store(const Tile& tile, int stage, typename Mainloop<C>::Sums& sums) {
+  MOE_DEVICE void store(const Tile& tile, int stage, typename C::Sums& sums) {
     this->shared.scales[stage].apply_tokens(sums);
     Base::complete(tile, sums);
     this->pass.index = stage;
@@ -40,21 +39,38 @@ struct RingEpilogue : Epilogue<C> {
   }
 };
 
+// Calls `run` with the eights of tokens, as a constant, of the narrowest mainloop that covers `rows`.
+template <class C, int kLeast = 1, int kMost = C::kTileN / C::kGrain, class Run>
+MOE_DEVICE void with_eights(int rows, Run run) {
+  constexpr int kMiddle = (kLeast + kMost) / 2;
+  if constexpr (kLeast == kMost)
+    run(cute::Int<kMost * C::kGrain / 8>{});
+  else if (rows <= kMiddle * C::kGrain)
+    with_eights<C, kLeast, kMiddle>(rows, run);
+  else
+    with_eights<C, kMiddle + 1, kMost>(rows, run);
+}
+
 template <class C>
 __global__ void __launch_bounds__(C::kThreads, C::kCtasPerSm)
     tile_kernel(const __grid_constant__ TileArgs args) {
   extern __shared__ __align__(1024) uint8_t tile_memory[];
-  auto& shared = *reinterpret_cast<typename C::Shared*>(tile_memory);
+  // Through a shuffle, or from sm_90 on the address would be looked up anew at every stage.
+  auto& shared = *static_cast<typename C::Shared*>(
+      __cvta_shared_to_generic(__shfl_sync(kAllLanes, cute::cast_smem_ptr_to_uint(tile_memory), 0)));
   const int warp = warp_id();
   RingEpilogue<C> epilogue{{args, shared, warp}};
   if constexpr (C::kLora) epilogue.adapts = args.deltas && __ldcg(args.any_adapter);
 
   Loader<C> loader(args, shared, warp);
 #pragma unroll 1
-  for (int stage = 0; stage < C::kStages - 1; ++stage) __syncthreads(), loader.template copy<1>(0);
+  for (int stage = 0; stage < C::kStages - 1; ++stage) {
+    loader.prepare();
+#pragma unroll
+    for (int i = 0; i < Loader<C>::kCopies; ++i) loader.copy(i);
+    __syncthreads();
+  }
 
-  // The copies are spread over the first half of a stage, so that they have the second to arrive in.
-  constexpr int kParts = C::kNarrow ? 1 : Mainloop<C>::kPauses / 2;
   Cursor<C::kStages> stage;
   for (Cursor<C::kQueue> head;; head.advance()) {
     const Tile& tile = shared.queue[head.index];
@@ -63,21 +79,26 @@ __global__ void __launch_bounds__(C::kThreads, C::kCtasPerSm)
       if constexpr (C::kRole == Role::matmul) epilogue.zero_from(tile.first_row);
       return;
     }
-    if constexpr (C::kCtasPerSm == 1) epilogue.prefetch(tile);
+    if constexpr (C::kHasSpareRegisters) epilogue.prefetch(tile);
     if constexpr (C::kLora) epilogue.prefetch_deltas(tile);
 
-    typename Mainloop<C>::Sums sums = {};
+    typename C::Sums sums = {};
     int last;
 #pragma unroll 1
-    for (int block = 0; block < C::kBlocks; ++block, stage.advance()) {
-      cute::cp_async_wait<C::kStages - 2>();
-      if constexpr (C::kWiden) loader.widen(stage.index, rows);
-      __syncthreads();
-      Mainloop<C>(shared, last = stage.index, warp).multiply(rows, sums, [&](int pause) {
-        if (pause < kParts) loader.template copy<kParts>(pause);
+    for (int block = 0; block < C::kBlocks;) {
+      const int end = min(block + loader.prepare(), C::kBlocks);
+      with_eights<C>(rows, [&](auto eights) {
+#pragma unroll 1
+        do {
+          cute::cp_async_wait<C::kStages - 2>();
+          if constexpr (C::kWiden) loader.widen(stage.index, rows);
+          __syncthreads();
+          Mainloop<C, eights>(shared, last = stage.index, warp).multiply(rows, sums, loader);
+          stage.advance();
+        } while (++block < end);
       });
     }
-    if constexpr (C::kCtasPerSm == 2) epilogue.prefetch(tile);  // the other CTA hides it
+    if constexpr (!C::kHasSpareRegisters) epilogue.prefetch(tile);
     epilogue.store(Tile{tile}, last, sums);
   }
 }

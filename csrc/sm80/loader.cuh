@@ -13,27 +13,35 @@ class Loader {
   using P = typename C::P;
   using Format = typename C::Format;
   static constexpr int kTokenTurns = C::kTileN / 32, kLineTurns = kTileRows / Format::kRowsPerLine / 32;
-  static constexpr int kLineChunks = Format::kChunkBytes / 16, kLineCopies = ceil_div(kLineChunks, 8);
-  static constexpr int kWeightCopies = kLineTurns * kLineCopies, kCopies = kWeightCopies + kTokenTurns;
+  static constexpr int kLineCopies = ceil_div(Format::kChunkBytes, 128);
+  static constexpr int kWeightCopies = kLineTurns * kLineCopies;
 
  public:
-  // A barrier must follow.
+  static constexpr int kCopies = kWeightCopies + kTokenTurns;  // that a thread makes for a stage
+
   MOE_DEVICE Loader(const TileArgs& args, typename C::Shared& shared, int warp)
       : args_(args), shared_(shared), warp_(warp), scheduler_(args.ends, args.rows, C::kWeightTiles) {
     if (warp == 0) enqueue(head_, blockIdx.x);
+    __syncthreads();
+    turn_to(tile());
   }
 
-  // Copies one of kParts of the next stage, which all threads have left. A barrier must part two stages.
-  // Weights come first: a tile's first tokens have yet to be looked up.
-  template <int kParts>
-  MOE_DEVICE void copy(int part) {
-    if (part == 0) begin_stage();
-    if (rows_ > 0) {
-#pragma unroll
-      for (int i = part * kCopies / kParts; i < (part + 1) * kCopies / kParts; ++i)
-        i < kWeightCopies ? copy_weights(i / kLineCopies, i % kLineCopies) : copy_tokens(i - kWeightCopies);
-    }
-    if (part == kParts - 1) end_stage();
+  // Does all that is not due at every stage, and returns how many stages may be copied before the next call.
+  // A barrier must part two calls.
+  MOE_DEVICE int prepare() {
+    if (block_ == C::kBlocks && rows_ > 0) head_.advance(), turn_to(tile());
+    if (rows_ == 0) return C::kBlocks;
+    if (block_ + 2 < C::kBlocks) return C::kBlocks - 2 - block_;
+    if (warp_ == 0) draw();
+    return 1;
+  }
+
+  // Into the next stage, which all threads have left. Weights come first: a tile's first tokens have yet to
+  // be looked up.
+  MOE_DEVICE void copy(int i) {
+    if (i == 0 && rows_ > 0) copy_scales();
+    i < kWeightCopies ? copy_weights(i / kLineCopies, i % kLineCopies) : copy_tokens(i - kWeightCopies);
+    if (i == kCopies - 1) end_stage();
   }
 
   // fp8 tokens arrive in the first half of their chunks. A thread widens its own, so no barrier need precede.
@@ -59,10 +67,9 @@ class Loader {
     if (lane_id() == 0) shared_.queue[place.index] = found;
   }
 
-  MOE_DEVICE void begin_stage() {
-    if (block_ == 0) turn_to(tile());
-    if (warp_ > 0 || rows_ == 0) return;
-    // Late, so that the CTA nearest its end gets the next tile, but a stage before the number is needed.
+  // In a tile's last two stages: late, so that the CTA nearest its end gets the next tile, but a stage before
+  // the number is needed.
+  MOE_DEVICE void draw() {
     // threadIdx.x is 0: at an address that it knows to be uniform, ptxas would wait for the sum at once.
     if (block_ == max(C::kBlocks - 2, 0) && lane_id() == 0)
       drawn_ = args_.tiles_taken ? atomicAdd(args_.tiles_taken + threadIdx.x, 1) : drawn_ + gridDim.x;
@@ -75,15 +82,12 @@ class Loader {
   }
 
   MOE_DEVICE void end_stage() {
-    if (rows_ > 0) {
-      if (P::kBlockScales && warp_ == 1) scales().copy_weights(args_, tile(), block_);
-      if (C::kStageAmax && warp_ == 2) scales().copy_amax(args_, tile(), block_);
-      if (++block_ == C::kBlocks) block_ = 0, head_.advance();
-    }
-    cute::cp_async_fence(), stage_.advance();
+    line_ += P::kTransposed ? Format::kChunkK * P::kLineStride : Format::kChunkBytes;
+    cute::cp_async_fence(), stage_.advance(), ++block_;
   }
 
   MOE_DEVICE void turn_to(const Tile& tile) {
+    block_ = 0;
     if ((rows_ = __shfl_sync(kAllLanes, tile.rows, 0)) == 0) return;  // uniform, as the compiler then knows
     if constexpr (P::kTransposed) {
       channel_ = C::first_channel(tile, 0) + 8 * chunk();
@@ -101,49 +105,52 @@ class Loader {
     }
   }
 
-  // Past K, both operands must be zero: stale bytes could be NaN.
+  // Rows that a tile lacks, of either operand, spoil only their own sums. But past K both must be zero: stale
+  // bytes could be NaN.
   MOE_DEVICE void copy_weights(int turn, int copy) const {
     uint8_t* stage = shared_.weights[stage_.index][0];
     const int subtile = turn / 4, half = C::half_of(subtile);
     const auto exists = [&](int on) {
-      return P::kChannels % C::kTileChannels == 0 || channel_ + on < P::kChannels;
+      return rows_ > 0 && (P::kChannels % C::kTileChannels == 0 || channel_ + on < P::kChannels);
     };
     if constexpr (P::kTransposed) {  // an atom's 64 channels are a row, and two turns are its K
-      const int on = (subtile - half) * C::kSubtileRows + turn / 2 % 2 * C::kAtomRows;
-      const uint32_t column = block_ * Format::kChunkK + turn % 2 * 32;
-      copy_async(stage + swizzled(turn), line_ + column * P::kLineStride + 2 * (half * P::kChannels + on),
-                 exists(on) && (P::kK % Format::kChunkK == 0 || column + row(0) < P::kK));
-    } else if (8 * copy + chunk() < kLineChunks) {
+      const int on = (subtile - half) * C::kSubtileRows + turn / 2 % 2 * C::kAtomRows, column = turn % 2 * 32;
+      const bool within_k =
+          P::kK % Format::kChunkK == 0 || block_ * Format::kChunkK + column + row(0) < P::kK;
+      copy_async(stage + swizzled(turn), line_ + (column * P::kLineStride + 2 * (half * P::kChannels + on)),
+                 within_k, exists(on));
+    } else {
       const int on = 32 * turn - half * C::kSubtileRows;
-      const uint32_t byte = block_ * Format::kChunkBytes + 128 * copy;
-      const uint32_t place = Format::kRowsPerLine == 1
-                                 ? swizzled(turn)
-                                 : row(0) * Format::kChunkBytes + 128 * copy + 16 * chunk();
-      copy_async(
-          stage + place, line_ + byte + (half * P::kStepToUpHalf + on * P::kStepToNextLine),
-          exists(on) && (C::kLineBytes % Format::kChunkBytes == 0 || byte + 16 * chunk() < C::kLineBytes));
+      const uint32_t byte = 128 * copy + 16 * chunk();
+      const bool within_k =
+          C::kLineBytes % Format::kChunkBytes == 0 || block_ * Format::kChunkBytes + byte < C::kLineBytes;
+      copy_async(stage + (Format::kRowsPerLine == 1 ? swizzled(turn) : row(0) * Format::kChunkBytes + byte),
+                 line_ + (128 * copy + half * P::kStepToUpHalf + on * P::kStepToNextLine), within_k,
+                 exists(on) && byte < Format::kChunkBytes);
     }
   }
 
-  // Rows that the tile lacks spoil only their own sums.
   MOE_DEVICE void copy_tokens(int turn) const {
-    if (row(turn) >= rows_) return;
+    constexpr int kBytes = C::kWiden ? 8 : 16;
+    const uint32_t byte = kBytes * (8 * C::kPanels * block_ + chunk());
+    const uint8_t* source = args_.tokens + byte + uint64_t{tokens_[turn]} * C::kTokenRowBytes;
 #pragma unroll
-    for (int panel = 0; panel < C::kPanels; ++panel) {
-      const uint32_t byte = (C::kWiden ? 8 : 16) * (8 * (block_ * C::kPanels + panel) + chunk());
-      const uint8_t* source = args_.tokens + byte + uint64_t{tokens_[turn]} * C::kTokenRowBytes;
-      uint8_t* target = shared_.tokens[stage_.index][panel] + swizzled(turn);
-      const bool inside = P::kK % Format::kChunkK == 0 || byte < C::kTokenRowBytes;
-      if constexpr (C::kWiden)
-        cute::SM80_CP_ASYNC_CACHEALWAYS_ZFILL<uint2>::copy(*reinterpret_cast<const uint2*>(source),
-                                                           *reinterpret_cast<uint2*>(target), inside);
-      else
-        copy_async(target, source, inside);
-    }
+    for (int panel = 0; panel < C::kPanels; ++panel)
+      copy_async<kBytes>(shared_.tokens[stage_.index][panel] + swizzled(turn), source + 8 * kBytes * panel,
+                         P::kK % Format::kChunkK == 0 || byte + 8 * kBytes * panel < C::kTokenRowBytes,
+                         row(turn) < rows_);
+  }
+
+  MOE_DEVICE void copy_scales() const {
+    if (P::kBlockScales && warp_ == 1) scales().copy_weights(args_, tile(), block_);
+    if (C::kStageAmax && warp_ == 2) scales().copy_amax(args_, tile(), block_);
     if (chunk() > 0 || (!C::kGroupScales && block_ < C::kBlocks - 1)) return;
-    if constexpr (C::kTokenScales || C::kGroupScales)
-      scales().copy_token(args_, tile(), row(turn), C::kBatchedInput ? row(turn) : tokens_[turn], block_);
-    if constexpr (C::kRowWeights) scales().copy_row_weight(args_, tile(), row(turn));
+#pragma unroll
+    for (int turn = 0; turn < kTokenTurns && row(turn) < rows_; ++turn) {
+      if constexpr (C::kTokenScales || C::kGroupScales)
+        scales().copy_token(args_, tile(), row(turn), C::kBatchedInput ? row(turn) : tokens_[turn], block_);
+      if constexpr (C::kRowWeights) scales().copy_row_weight(args_, tile(), row(turn));
+    }
   }
 
   MOE_DEVICE auto& scales() const { return shared_.scales[stage_.index]; }
@@ -151,14 +158,15 @@ class Loader {
   const TileArgs& args_;
   typename C::Shared& shared_;
   const int warp_;
-  const Scheduler<P::kExperts, C::kWeightTiles, C::kTileN, INT_MAX, C::kHasSpareRegisters> scheduler_;
+  const Scheduler<P::kExperts, C::kWeightTiles, C::kTileN, INT_MAX, C::kNarrow && C::kHasSpareRegisters>
+      scheduler_;
   int drawn_ = blockIdx.x - gridDim.x;  // a tile's number, less those that the CTAs start with
   Cursor<C::kQueue> head_;
   Cursor<C::kStages> stage_;
 
   // The tile that is being loaded, which has no rows if there are no more, and this thread's first turn in
   // it.
-  uint32_t block_ = 0, rows_ = 0, channel_;
+  uint32_t block_, rows_, channel_;
   const uint8_t* line_;
   uint32_t tokens_[kTokenTurns];  // as rows of the input
 };

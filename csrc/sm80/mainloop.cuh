@@ -3,7 +3,7 @@
 
 #include <cute/arch/mma_sm89.hpp>
 
-#include "config.cuh"
+#include "loader.cuh"
 
 namespace moe {
 
@@ -23,49 +23,72 @@ MOE_DEVICE void mma_step(const uint4& weights, uint32_t tokens_low, uint32_t tok
     mma_16x8x16<Operand>(weights, tokens_low, tokens_high, d);
 }
 
-// A panel's weights are decoded once and stay in registers, while groups of tokens pass them. A tile skips
-// the groups that it lacks, so one loop serves every width.
-template <class C>
+// For the first 8 * kEights tokens. Short of skipping, it has no branch, so that loads, copies and decoding
+// hide among the MMAs. (ptxas would turn a short one into predicates, and an MMA that is off still takes
+// time.)
+//
+// A part is the steps under one scale, or else a single step. Its weights stay in registers while the tokens
+// pass them, a group of 16 at a time.
+template <class C, int kEights>
 class Mainloop {
   using P = typename C::P;
   using Format = typename C::Format;
-  static constexpr int kSteps = 4;  // of a panel
+  using Sums = typename C::Sums;
+  static constexpr int kPanelSteps = 4, kSteps = kPanelSteps * C::kPanels, kGroups = ceil_div(kEights, 2);
+  static constexpr int kPartSteps = C::kInParts ? cute::min(kSteps / C::kPromotions, kPanelSteps) : 1;
+  static constexpr int kParts = kSteps / kPartSteps;
 
-  // A part is the steps under one scale. Sums of int8 grow on the bits of a float whose last place is 1, so
-  // that a subtraction converts them: that is four times as fast, and a part's sum stays within 2^22.
-  static constexpr bool kPromote = C::kPromote || C::kQuantized;
-  static constexpr int kParts = cute::max(C::kPromotions / C::kPanels, 1), kPartSteps = kSteps / kParts;
+  // Sums of int8 grow on the bits of a float whose last place is 1, so that a subtraction converts them: that
+  // is four times as fast, and a part's sum stays within 2^22.
   static constexpr float kZero = std::is_same_v<typename C::Operand, int8_t> ? 0x1.8p23f : 0.0f;
 
-  // Of tokens in a group. Two keep more MMAs in flight, where there are registers for them.
-  static constexpr int kEights = C::kNarrow || kParts > 1 ? 1 : 2, kGroups = C::kTileN / (8 * kEights);
+  // A turn is a step of a group. Tokens are loaded so many turns early, and weights so many parts.
+  static constexpr int kPartTurns = kPartSteps * kGroups, kTurns = kParts * kPartTurns;
+  static constexpr int kTokensAhead = 2, kWeightsAhead = C::kInParts ? 0 : 1;
+
+  // A later stage is copied in bursts, since a warp stalls on a long one, but wide tiles have no registers
+  // for several. They come early enough to arrive in time.
+  static constexpr int kCopies = Loader<C>::kCopies, kBursts = C::kNarrow ? 3 : 1;
+  static constexpr int kCopyTurns = kTurns / (C::kStages > 2 ? 2 : 4);
 
  public:
-  using Sums = float[2][C::kTileN / 2];
-  static constexpr int kPauses = C::kPanels * kGroups;
-
   MOE_DEVICE Mainloop(const typename C::Shared& shared, int stage, int warp)
-      : shared_(shared), stage_(stage), warp_(warp) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int row = lane_id() % 8, chunk = 4 * half + lane_id() / 8;
-      tokens_[half] = stage * sizeof(shared.tokens[0]) + 128 * row + 16 * (chunk ^ row);
-      asm("" : "+r"(tokens_[half]));  // or each load would work out its own address
-    }
-  }
+      : shared_(shared),
+        stage_(stage),
+        warp_(warp),
+        atoms_{{shared.weights[stage][0], warp}, {shared.weights[stage][1], warp}} {}
 
-  // Calls `pause(0)` to `pause(kPauses - 1)`, spread among the MMAs.
-  template <class Pause>
-  MOE_DEVICE void multiply(int rows, Sums& sums, Pause pause) const {
+  MOE_DEVICE void multiply(int rows, Sums& sums, Loader<C>& loader) const {
+    Part parts[kParts];
+    uint4 tokens[kTurns];
+    if constexpr (kWeightsAhead) parts[0] = load_part(0);
 #pragma unroll
-    for (int panel = 0; panel < C::kPanels; ++panel) {
-      pause(panel * kGroups);
-      Tokens first_half = load_tokens(panel, 0, 0);
-      const Panel weights = load_panel(panel);
+    for (int part = 0; part < kParts; ++part) {
+      const int first = part * kPartTurns, end = C::kSkips ? first + kPartTurns : kTurns;
+#pragma unroll
+      for (int turn = first; turn < first + kTokensAhead; ++turn)
+        if (C::kSkips || part == 0) tokens[turn] = load_tokens(turn);
+      if (const int next = part + kWeightsAhead; next < kParts) parts[next] = load_part(next);
 #pragma unroll
       for (int group = 0; group < kGroups; ++group) {
-        if (group > 0) pause(panel * kGroups + group);
-        if (group == 0 || 8 * kEights * group < rows) multiply_group(weights, panel, group, first_half, sums);
+        if (C::kSkips && group > 0 && 16 * group >= rows) break;
+        float partial[2][8];
+#pragma unroll
+        for (int i = 0; i < 16; ++i) partial[i % 2][i / 2] = kZero;
+#pragma unroll
+        for (int step = 0; step < kPartSteps; ++step) {
+          const int turn = first + group * kPartSteps + step;
+          if (const int next = turn + kTokensAhead; next < end) tokens[next] = load_tokens(next);
+          copy_in(turn, loader);
+#pragma unroll
+          for (int i = 0; i < 2 * eights_of(group); ++i) {
+            const int subtile = i % 2, eight = i / 2;
+            float* its_sums = (C::kInParts ? partial[subtile] : sums[subtile] + 8 * group) + 4 * eight;
+            mma_step<typename C::Operand>(parts[part].operands[step][subtile], word(tokens[turn], 2 * eight),
+                                          word(tokens[turn], 2 * eight + 1), its_sums);
+          }
+        }
+        if constexpr (C::kInParts) promote(partial, parts[part], group, sums);
       }
     }
   }
@@ -92,40 +115,42 @@ class Mainloop {
   };
   using Atom = std::conditional_t<Format::kDecoded, DecodedAtom<C>, PlainAtom>;
 
-  struct Panel {
-    uint4 operands[kSteps][2];
-    float scales[kParts][2][2];  // [subtile][row g or g + 8]
+  struct Part {
+    uint4 operands[kPartSteps][2];
+    float scales[2][2];  // [subtile][row g or g + 8]
   };
 
-  MOE_DEVICE Panel load_panel(int panel) const {
-    // Registers are then too few to keep the next panel's codes.
-    if constexpr (C::kCtasPerSm > 1) asm volatile("" ::: "memory");
-    const Atom atoms[] = {{shared_.weights[stage_][0], warp_}, {shared_.weights[stage_][1], warp_}};
-    Panel weights;
+  MOE_DEVICE static int eights_of(int group) { return min(kEights - 2 * group, 2); }
+
+  MOE_DEVICE static void copy_in(int turn, Loader<C>& loader) {
 #pragma unroll
-    for (int i = 0; i < 2 * kSteps; ++i)
-      weights.operands[i / 2][i % 2] = atoms[i % 2].operand(kSteps * panel + i / 2);
-#pragma unroll
-    for (int i = 0; kPromote && i < 4 * kParts; ++i) {
-      const int part = panel * C::kPromotions / C::kPanels + i / 4, subtile = i / 2 % 2;
-      weights.scales[i / 4][subtile][i % 2] =
-          shared_.scales[stage_].of_row(atoms[subtile], part, subtile, warp_, i % 2 * 8);
-    }
-    return weights;
+    for (int i = 0; i < kCopies; ++i)
+      if (const int burst = i * kBursts / kCopies; burst * kCopyTurns / kBursts == turn) loader.copy(i);
   }
 
-  // Two steps of a group.
-  struct Tokens {
-    uint4 eights[kEights];
-  };
-
-  MOE_DEVICE Tokens load_tokens(int panel, int group, int half) const {
-    Tokens tokens;
+  MOE_DEVICE Part load_part(int number) const {
+    Part part;
 #pragma unroll
-    for (int i = 0; i < kEights; ++i)
-      tokens.eights[i] =
-          load_matrices(shared_.tokens[0][panel] + 8 * 128 * (kEights * group + i) + tokens_[half]);
-    return tokens;
+    for (int i = 0; i < 2 * kPartSteps; ++i)
+      part.operands[i / 2][i % 2] = atoms_[i % 2].operand(kPartSteps * number + i / 2);
+#pragma unroll
+    for (int i = 0; C::kInParts && i < 4; ++i)
+      part.scales[i / 2][i % 2] = shared_.scales[stage_].of_row(
+          atoms_[i / 2], number * C::kPromotions / kParts, i / 2, warp_, i % 2 * 8);
+    return part;
+  }
+
+  // Two words of each eight.
+  MOE_DEVICE uint4 load_tokens(int turn) const {
+    const int group = turn / kPartSteps % kGroups, step = turn / kPartTurns * kPartSteps + turn % kPartSteps;
+    const int row = lane_id() % 8 + lane_id() / 16 * 8;
+    uint32_t own = 128 * row + 16 * (lane_id() / 8 % 2 + step % kPanelSteps * 2 ^ lane_id() % 8);
+    asm("" : "+r"(own));  // or each load would work out its own address
+    const uint8_t* first = shared_.tokens[stage_][step / kPanelSteps] + own + 16 * 128 * group;
+    if (eights_of(group) == 2) return load_matrices(first);
+    uint4 v{};
+    cute::SM75_U32x2_LDSM_N::copy(*reinterpret_cast<const cute::uint128_t*>(first), v.x, v.y);
+    return v;
   }
 
   // Of this lane's two tokens among these eight.
@@ -138,40 +163,20 @@ class Mainloop {
     return {1.0f, 1.0f};
   }
 
-  // Leaves the next group's `first_half`, so that its MMAs need not wait after the branch.
-  MOE_DEVICE void multiply_group(const Panel& weights, int panel, int group, Tokens& first_half,
-                                 Sums& sums) const {
-    const int first_eight = kEights * group;
-    const Tokens tokens[] = {first_half, load_tokens(panel, group, 1)};
+  MOE_DEVICE void promote(const float (&partial)[2][8], const Part& part, int group, Sums& sums) const {
 #pragma unroll
-    for (int part = 0; part < kParts; ++part) {
-      float partial[2][4 * kEights];
-#pragma unroll
-      for (int i = 0; i < 8 * kEights; ++i) partial[i % 2][i / 2] = kZero;
-#pragma unroll
-      for (int i = 0; i < kPartSteps * 2 * kEights; ++i) {
-        const int step = part * kPartSteps + i / (2 * kEights), eight = i / 2 % kEights, subtile = i % 2;
-        if (step == 2 && eight + subtile == 0 && group + 1 < kGroups)
-          first_half = load_tokens(panel, group + 1, 0);
-        const uint4& four = tokens[step / 2].eights[eight];
-        mma_step<typename C::Operand>(
-            weights.operands[step][subtile], word(four, step % 2 * 2), word(four, step % 2 * 2 + 1),
-            (kPromote ? partial[subtile] : sums[subtile] + 4 * first_eight) + 4 * eight);
-      }
-#pragma unroll
-      for (int i = 0; kPromote && i < 8 * kEights; ++i) {
-        const int j = i / 2, subtile = i % 2;
-        const float2 two = token_scales(first_eight + j / 4);
-        const float scale = weights.scales[part][subtile][j / 2 % 2] * (j % 2 ? two.y : two.x);
-        float& sum = sums[subtile][4 * first_eight + j];
-        sum = fmaf(partial[subtile][j] - kZero, scale, sum);
-      }
+    for (int i = 0; i < 8 * eights_of(group); ++i) {
+      const int j = i / 2, subtile = i % 2;
+      const float2 two = token_scales(2 * group + j / 4);
+      const float scale = part.scales[subtile][j / 2 % 2] * (j % 2 ? two.y : two.x);
+      float& sum = sums[subtile][8 * group + j];
+      sum = fmaf(partial[subtile][j] - kZero, scale, sum);
     }
   }
 
   const typename C::Shared& shared_;
   const int stage_, warp_;
-  uint32_t tokens_[2];  // where this lane reads each half of the first eight
+  const Atom atoms_[2];
 };
 
 }  // namespace moe
