@@ -15,6 +15,7 @@ from moe_kernels.cutlass import chips
 from moe_kernels.formats.fragments import Inexact
 from moe_kernels.spec.weights import repack
 
+CHIP = chips.in_use(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
 TOP_2 = Routing(2)
 _FP8_SAMPLE = 12  # tokens
 _MARGIN = 256  # elements on either side of a buffer that must come back untouched
@@ -38,11 +39,11 @@ class Target:
 
     @property
     def lacks_fp8(self):
-        return self.backend == "cutlass" and not chips.in_use().has_fp8
+        return self.backend == "cutlass" and not CHIP.has_fp8
 
     @property
     def has_hoppers_kernels(self):
-        return self.backend == "cutlass" and chips.in_use().has_wgmma
+        return self.backend == "cutlass" and CHIP.has_wgmma
 
     @property
     def or_fallback(self):
@@ -177,7 +178,7 @@ _no_interpreter = pytest.mark.skipif(
     os.environ.get("TRITON_INTERPRET") != "1", reason="needs TRITON_INTERPRET=1"
 )
 _no_chip = pytest.mark.skipif(
-    chips.in_use().has_wgmma, reason="the simulator needs MOE_KERNELS_CHIP to name a chip without wgmma"
+    CHIP.has_wgmma, reason="the simulator needs MOE_KERNELS_CHIP to name a chip without wgmma"
 )
 _SIMULATED = pytest.param(Target("cutlass", "cpu"), marks=[pytest.mark.slow, _no_chip])
 on_our_kernels = pytest.mark.parametrize("target", [_SIMULATED, _CUTLASS], ids=str)

@@ -120,7 +120,7 @@ def _own_kernels(card: chips.Capability) -> tuple[Rules, str]:
         raise ValueError(
             "--arch: only --grouped-gemm can be built for {}{}; for the rest, ".format(*card) + reason
         )
-    return families.RULES[chip := chips.in_use()], chip.arch_on(card)
+    return families.RULES[chip := chips.in_use(card)], chip.arch_on(card)
 
 
 def _layer_units(

@@ -15,7 +15,7 @@ from ..adapters import forecast
 from ..adapters.deployment import Deployment, Forecast
 from ..adapters.serving import speed
 from ..common.errors import Declined
-from ..cutlass import families
+from ..cutlass import chips, families
 from ..runtime import dispatch
 from ..spec.problems import LayerProblem, LogitsProblem
 from . import arguments, model_options
@@ -58,15 +58,16 @@ def _router(problems: Sequence[LogitsProblem], chip: str, backend: str) -> str |
     return dispatch.first(request, LogitsProblem, _CHIPS[chip], lambda _, f: f.check(problems[0])).backend
 
 
-def _shared_expert(problems: Sequence[LayerProblem], backend: str) -> str | None:
+def _shared_expert(problems: Sequence[LayerProblem], chip: str, backend: str) -> str | None:
     """Whether the routed experts' kernels take it along."""
     if not (whole := [problem for problem in problems if problem.shared]):
         return None
     if backend != "cutlass":
         return f"apart: the {backend} kernels do not take it along"
+    family = families.own(_CHIPS[chip])
     try:
         for problem in whole:
-            families.own().check(families.own().laid_out(problem))
+            family.check(family.laid_out(problem))
     except Declined as reason:
         return f"apart: {reason}"
     return "fused"
@@ -88,8 +89,11 @@ def _entry(foreseen: Forecast, chip: str, request: str) -> dict[str, Any]:
     shapes = dict.fromkeys(tuple(_shape(problem).items()) for problem in foreseen.problems)
     entry |= {"backend": slowest.backend, "declined": slowest.declined, "shapes": list(map(dict, shapes))}
     entry["router"] = _router(foreseen.routers, chip, slowest.backend)
-    entry["shared_expert"] = _shared_expert(foreseen.problems, slowest.backend)
-    return entry | {"activation_precision": slowest.served.precision}
+    entry["shared_expert"] = _shared_expert(foreseen.problems, chip, slowest.backend)
+    served = (
+        chips.in_use(_CHIPS[chip]).limited(slowest.served) if slowest.backend == "cutlass" else slowest.served
+    )
+    return entry | {"activation_precision": served.precision}
 
 
 def _groups(forecasts: Sequence[Forecast], chip: str, request: str) -> list[dict[str, Any]]:

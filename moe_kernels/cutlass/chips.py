@@ -64,33 +64,33 @@ def named() -> Chip | None:
     return CHIPS[name] if name else None
 
 
-def in_use() -> Chip:
-    """Hopper's kernels are the only ones that have run on a GPU, so the others serve only if named."""
-    return named() or HOPPER
-
-
-def own(card: Capability) -> Chip | None:
+def own(card: Capability | None) -> Chip | None:
     return next((chip for chip in CHIPS.values() if chip.capability == card), None)
 
 
-def advice(chip: Chip | str) -> str:
-    return f"MOE_KERNELS_CHIP={chip} tries kernels that no GPU has run yet"
+def _card_of(device: torch.device) -> Capability | None:
+    is_nvidia = device.type == "cuda" and not torch.version.hip
+    return torch.cuda.get_device_capability(device) if is_nvidia else None
+
+
+def in_use(place: torch.device | Capability) -> Chip:
+    """Whose kernels are tried there. Where none can run, Hopper's are the ones to decline."""
+    return named() or own(_card_of(place) if isinstance(place, torch.device) else place) or HOPPER
 
 
 def wrong_capability(card: Capability) -> str | None:
     """Why the kernels in use cannot run there."""
-    chip, number = in_use(), "{}.{}".format(*card)
+    chip, number = in_use(card), "{}.{}".format(*card)
     if (its := own(card)) and its.shared_kb < chip.shared_kb and not chip.has_wgmma:
         return f"MOE_KERNELS_CHIP is {chip}, whose kernels need more shared memory than {its} has"
     if card == _WGMMA or (card >= chip.features and not chip.has_wgmma):
         return None
     if named():
         return f"MOE_KERNELS_CHIP is {chip}, whose kernels cannot run on compute capability {number}"
-    reason = f"it needs a Hopper GPU (compute capability 9.0), not {number}"
-    return f"{reason}; {advice(its)}" if its else reason
+    return f"it has no kernels for compute capability {number}"
 
 
 def wrong_device(device: torch.device) -> str | None:
-    if device.type != "cuda" or torch.version.hip:
-        return f"it needs an NVIDIA {'' if named() else 'Hopper '}GPU, and the weights are on {device}"
-    return wrong_capability(torch.cuda.get_device_capability(device))
+    if (card := _card_of(device)) is None:
+        return f"it needs an NVIDIA GPU, and the weights are on {device}"
+    return wrong_capability(card)

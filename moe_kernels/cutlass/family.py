@@ -25,7 +25,7 @@ def _prepare(weights: ExpertWeights, for_fp8: bool) -> ExpertWeights:
 
 @cache
 def family(rules: Rules) -> Family:
-    """It is asked only while its chip is `chips.in_use()`."""
+    """It is asked only where its chip is in use."""
     chip = rules.chip
     return Family(
         kernels={

@@ -63,13 +63,13 @@ def _candidates(request: str) -> tuple[str, ...]:
     return BACKENDS[BACKENDS.index(request[:-1]) :] if request.endswith("+") else (request,)
 
 
-def _families(backend: str) -> list[Family]:
+def _families(backend: str, place: Place) -> list[Family]:
     """Each back end is imported when it is first asked."""
     try:
         if backend == "cutlass":
             from ..cutlass import families
 
-            return families.in_order()
+            return families.in_order(place)
         if backend == "triton":
             from .. import triton
 
@@ -85,7 +85,7 @@ def _wrong_place(family: Family, place: Place) -> str | None:
 
 def _ask_families(backend: str, kind: type, place: Place, ask: Callable[[Family], Served]) -> Served:
     """The reason that counts is that of the last family, which serves the most, among any for this chip."""
-    if not (able := [family for family in _families(backend) if kind in family.kernels]):
+    if not (able := [family for family in _families(backend, place) if kind in family.kernels]):
         raise Declined("it has no kernel for this call")
     refusals = []
     for family in able:
@@ -222,7 +222,8 @@ def prepare_weights(weights: ExpertWeights, backend: str, precision: str | None)
 
     def ask(_: str, family: Family) -> ExpertWeights:
         is_its_kind = family.precision == precision == traits(plain.format).low_precision
-        if family.precision and not is_its_kind and chips.named():  # whose kernels take the rest
+        # Unless it has kernels of ours for the rest, a Blackwell keeps them as they are.
+        if family.precision and not is_its_kind and not chips.in_use(plain.device).has_wgmma:
             raise Declined(f"it takes only weights for activation_precision={family.precision!r}")
         return family.prepare(plain, for_fp8)
 

@@ -23,7 +23,7 @@ def is_due(device: torch.device) -> bool:
         return False
     return (
         bool(torch.version.hip)
-        or not {torch.cuda.get_device_capability(device), chips.in_use().capability} <= _TESTED
+        or not {torch.cuda.get_device_capability(device), chips.in_use(device).capability} <= _TESTED
     )
 
 

@@ -77,7 +77,7 @@ def _facts(value: Any) -> object:
 def _keys(problem: LayerProblem) -> list[str]:
     """Today's, then version 1's. They name the routed experts alone, which are what the tuner times."""
     device = torch.cuda.get_device_name(place) if (place := problem.device).type == "cuda" else place.type
-    if not (chip := chips.in_use()).has_wgmma:
+    if (chip := chips.named()) and not chip.has_wgmma:
         device += f" as {chip}"
     problem = dataclasses.replace(problem, device=torch.device("meta"), routing=None, shared=None)
     texts = json.dumps(_facts(problem), sort_keys=True), compat.problem_in_tuning_v1(problem)

@@ -60,7 +60,7 @@ class Search:
     def __init__(self, problem: LayerProblem, backend: str, others: Collection[str], child: Child) -> None:
         self.problem, self._backend, self._child = problem, backend, child
         self._others = [] if problem.batch_invariant else [name for name in others if name != backend]
-        self._has_variants = backend == "cutlass" and chips.in_use() == RULES.chip
+        self._has_variants = backend == "cutlass" and chips.in_use(problem.device) == RULES.chip
         self.most_tokens = chunk_tokens(problem.w2, problem.top_k)
         self.unbuilt: dict[Kernels, str] = {}
         self._failed: set[Setting] = set()  # they are not tried again at other token counts

@@ -83,7 +83,9 @@ def test_explain_follows_a_call_that_falls_further(monkeypatch):
         return Layer(problem)
 
     picky = Family(kernels={LayerProblem: bf16_only})
-    monkeypatch.setattr(dispatch, "_families", lambda name: [reference.FAMILY if name == "torch" else picky])
+    monkeypatch.setattr(
+        dispatch, "_families", lambda name, _: [reference.FAMILY if name == "torch" else picky]
+    )
     case = TORCH.case("nvfp4", backend="auto")
     assert case.layer.explain().startswith("cutlass: ")
     x, logits = case.inputs(4)
@@ -101,7 +103,7 @@ def test_a_back_ends_families_are_asked_in_order_and_the_one_for_this_chip_gives
 
     other_chip = Family(kernels={LayerProblem: Layer}, wrong_chip=lambda _: "another chip")
     families = [Family(kernels={}), other_chip]
-    monkeypatch.setattr(dispatch, "_families", lambda _: families)
+    monkeypatch.setattr(dispatch, "_families", lambda *_: families)
     for reason, added in (
         ("another chip", Family(kernels={LayerProblem: decline})),
         ("too wide", reference.FAMILY),

@@ -49,7 +49,9 @@ def as_triton(monkeypatch):
                 fault(out)
 
         family, stock = Family(kernels={LayerProblem: Kernel}, takes_lora=True), dispatch._families
-        monkeypatch.setattr(dispatch, "_families", lambda name: [family] if name == "triton" else stock(name))
+        monkeypatch.setattr(
+            dispatch, "_families", lambda name, place: [family] if name == "triton" else stock(name, place)
+        )
 
     return install
 

@@ -6,7 +6,7 @@ import itertools
 import oracle
 import pytest
 import torch
-from targets import Target, on_our_kernels
+from targets import CHIP, Target, on_our_kernels
 
 from moe_kernels import Activation, ExpertWeights, Routing
 from moe_kernels.cutlass import chips, families
@@ -14,7 +14,7 @@ from moe_kernels.cutlass.launch import Layer
 from moe_kernels.cutlass.rules import Kernels, Schedule, Tiling
 from moe_kernels.spec.tokens import Chosen
 
-RULES = families.RULES[chips.in_use()]
+RULES = families.RULES[CHIP]
 
 ROWS = (1, 8, 9, 0, 17, 33, 50, 64, 65, 96, 100, 128, 129, 150, 170, 192, 193, 400)
 # H is long enough for the widest tiles; neither it nor I fills its last tile or stage.

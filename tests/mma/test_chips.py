@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-import re
+import types
 
 import oracle
 import problems
@@ -16,13 +16,14 @@ from moe_kernels.adapters.serving.policy import Unserved
 from moe_kernels.cli import main, settings
 from moe_kernels.cutlass import chips, families, launch
 from moe_kernels.cutlass.gemv import Call, Gemv
+from moe_kernels.cutlass.sm80 import schedule
 from moe_kernels.cutlass.stock import blackwell
 from moe_kernels.formats import fragments
 from moe_kernels.runtime import dispatch, tuned
 from moe_kernels.spec.problems import LayerProblem, LogitsProblem
 
 every_chip = pytest.mark.parametrize("chip", chips.MMA_CHIPS, ids=str)
-SMALL = problems.layer("dense", 8, 256, 256, 2)
+CPU, SMALL = torch.device("cpu"), problems.layer("dense", 8, 256, 256, 2)
 
 
 @pytest.fixture
@@ -33,13 +34,22 @@ def name(monkeypatch):
 
 
 @every_chip
-def test_its_kernels_serve_only_if_named_and_then_on_a_hopper_too(chip, name):
-    choice = dispatch.foresee(SMALL, chip.capability, "auto")
-    assert choice.backend == "triton" and re.search(f"MOE_KERNELS_CHIP=.*{chip}", choice.declined["cutlass"])
+def test_its_kernels_serve_on_its_card_and_if_named_on_a_hopper_too(chip, name, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: chip.capability)
+    assert chips.in_use(problems.GPU) == chip and chips.wrong_device(problems.GPU) is None
+    assert dispatch.foresee(SMALL, chip.capability, "auto").backend == "cutlass"
+    assert chips.in_use((9, 0)) == chips.HOPPER
     name(chip)
-    assert {dispatch.foresee(SMALL, card, "auto").backend for card in (chip.capability, (9, 0))} == {
-        "cutlass"
-    }
+    assert chips.in_use((9, 0)) == chip and dispatch.foresee(SMALL, (9, 0), "auto").backend == "cutlass"
+
+
+def test_a_card_without_kernels_of_its_own_can_borrow_some(name):
+    choice = dispatch.foresee(SMALL, (8, 7), "auto")
+    assert (
+        choice.backend == "triton" and "no kernels for compute capability 8.7" in choice.declined["cutlass"]
+    )
+    name("sm_80")
+    assert dispatch.foresee(SMALL, (8, 7), "auto").backend == "cutlass"
 
 
 @pytest.mark.parametrize(
@@ -67,7 +77,7 @@ def test_a_process_keeps_to_one_chip(monkeypatch):
 def test_the_layout_for_fp8_is_refused_where_there_is_none(name):
     name("sm_80")
     with pytest.raises(Declined, match="prepared for fp8 activations, which sm_80 lacks"):
-        families.own().check(problems.LAYERS["mxfp4-w4a8"]())
+        families.own(CPU).check(problems.LAYERS["mxfp4-w4a8"]())
 
 
 def test_an_unknown_name_is_refused(name):
@@ -87,15 +97,15 @@ def test_activations_are_rounded_only_to_what_the_chip_multiplies(chip, name):
         ) == is_used
     weights = oracle.random_weights("mxfp4", 2, 128, 128)
     layouts = (
-        families.own().prepare(weights, True).layout,
-        families.own().foresee(weights.spec(), True).layout,
+        families.own(CPU).prepare(weights, True).layout,
+        families.own(CPU).foresee(weights.spec(), True).layout,
     )
     assert [layout == fragments.FP8_LAYOUT for layout in layouts] == [multiplies_fp8] * 2
 
 
 def test_blackwells_own_layer_keeps_its_weights_as_they_are(name, monkeypatch):
     name("sm_120")
-    for family in (blackwell.FAMILY, families.own()):
+    for family in (blackwell.FAMILY, families.own(CPU)):
         monkeypatch.setattr(family, "wrong_chip", lambda device: None)
     weights = oracle.random_weights("nvfp4", 2, 128, 128)
     assert weights.prepare(activation_precision="fp4").layout == weights.layout
@@ -103,7 +113,7 @@ def test_blackwells_own_layer_keeps_its_weights_as_they_are(name, monkeypatch):
 
     w13, w2 = oracle.random_experts("mxfp4", 2, 128, 128)
     assert w13.prepare(activation_precision="fp4").layout == fragments.FP8_LAYOUT
-    monkeypatch.setitem(families.own().kernels, LayerProblem, lambda problem: None)
+    monkeypatch.setitem(families.own(CPU).kernels, LayerProblem, lambda problem: None)
     monkeypatch.setattr(dispatch, "_kernels", {})
     posed = problems.layer("mxfp4", 2, 128, 128, 1, precision="fp4", device=w13.device)
     choice = dispatch.prepare_layer(dataclasses.replace(posed, w13=w13.spec(), w2=w2.spec()), w13, w2, "auto")
@@ -111,7 +121,8 @@ def test_blackwells_own_layer_keeps_its_weights_as_they_are(name, monkeypatch):
 
 
 @every_chip
-def test_a_gemv_is_chosen_only_where_it_fits_the_chip(chip):
+def test_a_gemv_is_chosen_only_where_it_fits_the_chip(chip, monkeypatch):
+    monkeypatch.setattr(schedule, "bytes_per_clock", lambda device: 10.0)
     rules, served = families.RULES[chip], 0
     layers = [problems.layer("dense", 8, 4096, 14336, 2), *(make() for make in problems.LAYERS.values())]
     for problem, tokens, ranks in itertools.product(layers, range(1, 9), (1, 8)):
@@ -125,16 +136,32 @@ def test_a_gemv_is_chosen_only_where_it_fits_the_chip(chip):
     assert served > 100
 
 
-def test_a_tile_widens_with_the_load():
-    rules, problem = families.RULES[chips.CHIPS["sm_80"]], problems.LAYERS["nvfp4"]()
-    packer = launch.LayerPacker(rules, problem, 108)
-    assert [packer.schedule(tokens).up.tile_n for tokens in (8, 128, 512, 8192)] == [32, 32, 128, 128]
-    assert packer.describe(8).startswith("mma.sync for sm_80, up Tiling")
+A100 = {"memory_clock_rate": 1593000, "memory_bus_width": 5120, "clock_rate": 1410000}
+RTX_4090 = {"memory_clock_rate": 10501000, "memory_bus_width": 384, "clock_rate": 2520000}
+
+
+@pytest.mark.parametrize(
+    ("chip", "gpu", "gigabytes_per_second", "widths"),
+    [("sm_80", A100, 2039, [32, 32, 32, 128]), ("sm_89", RTX_4090, 1008, [32, 32, 128, 128])],
+)
+def test_a_tile_widens_with_the_load_and_sooner_on_slow_memory(
+    chip, gpu, gigabytes_per_second, widths, monkeypatch
+):
+    chip = chips.CHIPS[chip]
+    properties = types.SimpleNamespace(multi_processor_count=chip.sms, **gpu)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
+    monkeypatch.setattr(schedule, "bytes_per_clock", schedule.bytes_per_clock.__wrapped__)
+    bandwidth = schedule.bytes_per_clock(problems.GPU) * chip.sms * gpu["clock_rate"] / 1e6
+    assert round(bandwidth) == gigabytes_per_second
+
+    packer = launch.LayerPacker(families.RULES[chip], problems.LAYERS["nvfp4"](), chip.sms)
+    assert [packer.schedule(tokens).up.tile_n for tokens in (8, 128, 256, 512)] == widths
+    assert packer.describe(8).startswith(f"mma.sync for {chip}, up Tiling")
 
 
 def test_tuning_results_hold_for_one_chips_kernels(name, monkeypatch, tmp_path):
     monkeypatch.setenv("MOE_KERNELS_TUNING", str(tmp_path / "tuning.json"))
-    problem = dataclasses.replace(SMALL, device=torch.device("cpu"))
+    problem = dataclasses.replace(SMALL, device=CPU)
     tuned.save(problem, "about", 8, tuned.Setting("triton"))
     name("sm_80")
     assert tuned.load(problem) == {}
@@ -142,16 +169,16 @@ def test_tuning_results_hold_for_one_chips_kernels(name, monkeypatch, tmp_path):
     assert tuned.load(problem) == {8: tuned.Setting("triton")}
 
 
-def test_a_server_gives_them_4_bit_layers_only_if_they_are_named(name):
-    with pytest.raises(Unserved, match="MOE_KERNELS_CHIP=sm_86"):
-        speed.check_speed("int4", (8, 6), is_here=False)
-    name("sm_86")
+def test_a_server_gives_4_bit_layers_to_them_but_not_to_triton(name):
     speed.check_speed("int4", (8, 6), is_here=False)
+    with pytest.raises(Unserved, match=r"would run on triton.*no kernels for compute capability 8\.7"):
+        speed.check_speed("int4", (8, 7), is_here=False)
 
 
 @pytest.mark.parametrize("arch", [86, 90])
 def test_they_are_built_ahead_of_time_for_the_card(arch, name, tmp_path):
-    name("sm_86")
+    if arch == 90:
+        name("sm_86")
     shapes = ["--shape", "8,128,128", "--top-k", "2", "--grouped-mm", "4,128,128"]
     assert main(["build", *shapes, "--arch", str(arch), "--emit-source", "--out", str(tmp_path)]) == 0
     sources = [path.read_text() for path in tmp_path.glob("*.cu")]
@@ -163,4 +190,4 @@ def test_a_batch_invariant_router_is_left_to_triton(name):
     name("sm_80")
     problem = LogitsProblem(problems.GPU, torch.bfloat16, torch.bfloat16, 8, 128, True)
     with pytest.raises(Declined, match="batch-invariant"):
-        families.own().check(problem)
+        families.own(CPU).check(problem)

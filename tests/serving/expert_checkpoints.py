@@ -35,8 +35,9 @@ FP4_KINDS = [kind for kind, (format, *_) in KINDS.items() if format.endswith("fp
 ON_OTHER_CHIPS = [
     ("bf16", (8, 0), None),
     ("fp8-block", (12, 0), None),
-    ("ct-int4-g32", (8, 9), "int4 weights, which would run on triton (cutlass: it needs a Hopper"),
-    ("gpt-oss", (8, 0), "mxfp4 weights, which would run on triton"),
+    ("ct-int4-g32", (8, 9), None),
+    ("ct-int4-g32", (8, 7), "int4 weights, which would run on triton (cutlass: it has no kernels"),
+    ("gpt-oss", (8, 7), "mxfp4 weights, which would run on triton"),
     ("fp8-block", (10, 0), "sm_100, on which we are not known to be as fast"),
     ("fp8-block", (10, 3), "sm_103, on which"),
     ("fp8-block", (7, 5), "sm_75, on which"),

@@ -3,6 +3,7 @@
 import torch
 
 from moe_kernels.cutlass import families, launch, logits
+from moe_kernels.cutlass.sm80 import schedule
 
 from .library import Library
 from .memory import watching
@@ -19,7 +20,7 @@ def _watched(call):
 
 
 def install(monkeypatch):
-    """Only the library, the stream and the allocator are replaced."""
+    """Only the library, the GPU's figures, the stream and the allocator are replaced."""
     scratch = {}
 
     def allocate(size, stream):
@@ -30,10 +31,11 @@ def install(monkeypatch):
     def load(chip, text, device):
         return Library(text, device, chip.arch_on(chip.features))
 
-    monkeypatch.setattr(families.own(), "wrong_chip", lambda device: None)
+    monkeypatch.setattr(families.own(torch.device("cpu")), "wrong_chip", lambda device: None)
     replaced = {"load": load, "sms_of": lambda device: SMS, "allocate": allocate, "free": scratch.pop}
     for name, stand_in in replaced.items():
         monkeypatch.setattr(launch, name, stand_in)
+    monkeypatch.setattr(schedule, "bytes_per_clock", lambda device: 13.4)  # an A100's
     for module in (launch, logits):
         monkeypatch.setattr(module, "current_stream", lambda gpu: 0)
     for kernel in (launch.Layer, launch.Matmul, logits.Logits):

@@ -55,7 +55,11 @@ def test_layers_formats_and_each_ranks_shape(check):
 @pytest.mark.parametrize(
     ("arguments", "changes", "said"),
     [
-        (["--chip", "a100"], {}, "on triton.*cutlass declines: it needs a Hopper GPU .* not 8.0"),
+        (
+            ["--chip", "sm_87"],
+            {},
+            "on triton.*cutlass declines: it has no kernels for compute capability 8.7",
+        ),
         (["--chip", "b200"], {}, "on triton.*cutlass declines: on Blackwell it serves only nvfp4"),
         (["--chip", "sm_75"], {}, "on torch.*triton declines: the GPU is sm_75"),
         ([], {"dtype": "float32"}, "on triton.*bf16 or fp16 activations"),
@@ -71,7 +75,8 @@ def test_a_slower_back_end_comes_with_the_reason(check, arguments, changes, said
     ("arguments", "changes", "said"),
     [
         ([], {}, "router on cutlass\n    shared expert fused"),
-        (["--chip", "a100"], {}, "router on torch\n    shared expert apart: the triton kernels"),
+        (["--chip", "a100"], {}, "router on cutlass\n    shared expert fused"),
+        (["--chip", "sm_87"], {}, "router on torch\n    shared expert apart: the triton kernels"),
         ([], {"shared_expert_intermediate_size": 100}, "shared expert apart: .*multiples of 8"),
     ],
 )
@@ -92,8 +97,8 @@ def test_a_layer_that_cannot_be_read_is_not_served(check):
 
 def test_a_named_back_end_is_the_only_one_asked(check, monkeypatch):
     monkeypatch.setenv("MOE_KERNELS_BACKEND", "cutlass")
-    status, text = check("--chip", "l40s")
-    assert status == 4 and "not served: the cutlass back end cannot serve this: it needs a Hopper" in text
+    status, text = check("--chip", "sm_87")
+    assert status == 4 and "not served: the cutlass back end cannot serve this: it has no kernels" in text
 
 
 @pytest.mark.parametrize(
@@ -158,8 +163,10 @@ BLOCKS = compressed({"type": "float", "strategy": "block", "block_structure": [1
         ("vllm", compressed(INT4 | {"symmetric": False}), 0, "int4-g128 on cutlass"),
         ("sglang", compressed(INT4 | {"symmetric": False}), 4, "zero points, which SGLang does not load"),
         ("vllm", compressed(INT4, {"type": "float"}), 4, "multiples of 256"),
-        ("vllm --chip a100", None, 3, "dense on triton"),
-        ("sglang --chip l40s", GPTQ, 4, "int4 weights, which would run on triton"),
+        ("vllm --chip a100", FP8, 0, "fp8-block on cutlass, activations down to 16bit"),
+        ("vllm --chip sm_87", None, 3, "dense on triton"),
+        ("sglang --chip l40s", GPTQ, 0, "int4-g128 on cutlass"),
+        ("sglang --chip sm_87", GPTQ, 4, "int4 weights, which would run on triton"),
         ("vllm --chip b200", FP8, 4, "sm_100, on which we are not known to be as fast"),
         (
             "vllm --ep 2 --all-to-all deepep_low_latency",
@@ -168,8 +175,8 @@ BLOCKS = compressed({"type": "float", "strategy": "block", "block_structure": [1
             "top 1, hidden 2048.*from batched fp8 tokens",
         ),
         ("vllm --ep 2 --all-to-all deepep_v2", GPTQ, 0, "top 2, hidden 256, intermediate 1408\n +router"),
-        ("vllm --ep 2 --chip a100 --all-to-all nixl_ep", FP8, 3, "from batched tokens"),
-        ("sglang --ep 2 --chip a100 --all-to-all nixl", FP8, 3, "from batched tokens"),
+        ("vllm --ep 2 --chip a100 --all-to-all nixl_ep", FP8, 0, "from batched tokens"),
+        ("sglang --ep 2 --chip a100 --all-to-all nixl", FP8, 0, "from batched tokens"),
         ("vllm --ep 2 --all-to-all moonep", None, 4, "the moonep dispatcher"),
         ("sglang --ep 2 --all-to-all deepep", FP8, 0, "from batched fp8 tokens.*top 2.*from fp8 tokens"),
         ("sglang --ep 2 --all-to-all nixl", None, 0, "top 1, hidden 256.*from batched tokens"),
@@ -206,7 +213,7 @@ def test_build_makes_a_library_for_each_form_in_which_tokens_arrive(tmp_path, ar
 )
 def test_a_user_can_insist_on_a_back_end_in_a_server(check, variable, value, status, said, monkeypatch):
     monkeypatch.setenv(variable, value)
-    found, text = check("--framework", "vllm", "--chip", "a100", quantization_config=GPTQ)
+    found, text = check("--framework", "vllm", "--chip", "sm_87", quantization_config=GPTQ)
     assert found == status and said in text
 
 

@@ -16,7 +16,7 @@ from ...spec.problems import ConversionProblem, LayerProblem, MatmulProblem, Sca
 from ...spec.projection import Projection
 from ...spec.tokens import Chosen, Grouped, Scored
 from ...spec.weights import ExpertWeights
-from .. import chips, packing
+from .. import packing
 from . import blocks, chip, source
 
 _NOT_BLACKWELL = "it needs a Blackwell GPU"
@@ -93,10 +93,7 @@ class Fp4Layer:
 def _check_layer(problem: LayerProblem) -> None:
     both = problem.w13, problem.w2
     if problem.precision != "fp4" or any(w.traits.low_precision != "fp4" for w in both):
-        raise Declined(
-            'on Blackwell it serves only nvfp4 weights with activation_precision="fp4"; '
-            f"on RTX Blackwell, {chips.advice('sm_120 or sm_121')}"
-        )
+        raise Declined('on Blackwell it serves only nvfp4 weights with activation_precision="fp4"')
     if problem.arrival != PLAIN:
         raise Declined("on Blackwell it takes neither batched rows nor fp8 tokens")
     if not all(_is_packed(w, (w.n * w.k // 2, w.k // 2, 1)) for w in both):
