@@ -126,6 +126,7 @@ def test_the_torch_back_end_can_be_captured():
 
 @formats("nvfp4")
 def test_preparing_keeps_one_copy(gpu_target, format):
+    gpu_target.case(format, (64, 1024, 1024))  # an untried chip checks its kernel once, on weights of its own
     start = torch.cuda.memory_allocated()
     pairs = [oracle.random_experts(format, 64, 1024, 1024, device="cuda") for _ in range(4)]
     one = sum(weights.nbytes for weights in pairs[0])
