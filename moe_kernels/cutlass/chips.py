@@ -9,6 +9,7 @@ from ..common.checks import check_choice
 from ..spec.problems import PRECISIONS, LayerProblem
 
 Capability = tuple[int, int]
+Place = torch.device | Capability  # the second is that of a GPU that need not be here
 _FP8_MMA, _WGMMA = (8, 9), (9, 0)
 
 
@@ -73,7 +74,7 @@ def _card_of(device: torch.device) -> Capability | None:
     return torch.cuda.get_device_capability(device) if is_nvidia else None
 
 
-def in_use(place: torch.device | Capability) -> Chip:
+def in_use(place: Place) -> Chip:
     """Whose kernels are tried there. Where none can run, Hopper's are the ones to decline."""
     return named() or own(_card_of(place) if isinstance(place, torch.device) else place) or HOPPER
 

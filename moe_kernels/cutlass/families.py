@@ -1,7 +1,5 @@
 """The families of the `cutlass` back end."""
 
-import torch
-
 from ..spec.family import Family
 from . import chips, sm80, sm90
 from .family import family
@@ -11,10 +9,10 @@ from .stock import family as stock
 RULES = {sm90.RULES.chip: sm90.RULES, **sm80.RULES}  # of our own, by chip
 
 
-def own(place: torch.device | chips.Capability) -> Family:
+def own(place: chips.Place) -> Family:
     return family(RULES[chips.in_use(place)])
 
 
-def in_order(place: torch.device | chips.Capability) -> list[Family]:
+def in_order(place: chips.Place) -> list[Family]:
     """Blackwell's native kernels serve little, but that with instructions which ours do not use."""
     return [blackwell.FAMILY, own(place), stock.FAMILY]

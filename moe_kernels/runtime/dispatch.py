@@ -16,6 +16,7 @@ from ..common.checks import check_choice
 from ..common.errors import Declined, FallbackWarning
 from ..common.memory import made_current
 from ..cutlass import chips
+from ..cutlass.chips import Place
 from ..formats import traits
 from ..formats.base import CHECKPOINT
 from ..formats.fragments import FP8_LAYOUT
@@ -31,7 +32,6 @@ _kernels: dict[tuple[Family, Any], Any] = {}
 _failed: dict[tuple[Family, Any], str] = {}  # the reasons of those that did not pass their probation
 
 Served = TypeVar("Served")
-Place = torch.device | tuple[int, int]  # the second is the compute capability of a GPU that need not be here
 
 
 @dataclass(frozen=True)
