@@ -1,6 +1,8 @@
 import oracle
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from moe_kernels import ExpertWeights
 from moe_kernels.formats import e2m1, fragments
@@ -51,11 +53,25 @@ def test_fragments_unpack_to_the_checkpoint(format, k, for_fp8, interleaved, dev
     packed = repack(weights, for_fp8)
     assert packed.spec() == weights.spec().repacked(for_fp8)
     assert packed.data.shape == packed.spec().data_shape
+    assert packed.spec().unpacked() == as_checkpoint(packed).spec() == weights.spec()
     restored = as_checkpoint(packed).tensors()
     assert restored.keys() == weights.tensors().keys()
     for name, tensor in weights.tensors().items():
         assert restored[name].dtype == tensor.dtype and restored[name].is_contiguous()
         assert torch.equal(restored[name].view(torch.uint8), tensor.view(torch.uint8)), name
+
+
+@pytest.mark.parametrize("format", oracle.GROUPED)
+def test_unpacking_neither_copies_from_the_host_nor_waits_as_a_cuda_graph_demands(format):
+    class OnTheDevice(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            assert func is not torch.ops.aten.index.Tensor  # as a list of indices gives
+            assert all(leaf.is_meta for leaf in tree_leaves(args) if torch.is_tensor(leaf)), func
+            return func(*args, **kwargs or {})
+
+    packed = repack(oracle.random_weights(format, 3, 44, 160)).map(lambda tensor: tensor.to("meta"))
+    with OnTheDevice():  # and a meta tensor has no value to wait for
+        assert as_checkpoint(packed).layout == "checkpoint"
 
 
 def test_fragments_refuse_what_they_would_round():

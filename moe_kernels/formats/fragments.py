@@ -9,7 +9,8 @@ Scales are recoded to lie under a float32 `global_scale`. Formats with free grou
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from ctypes import c_int32
 from dataclasses import dataclass
 
 import torch
@@ -40,21 +41,21 @@ def packed_dtype(outline: torch.Tensor) -> torch.dtype:
     return _STOOD_FOR.get(outline.dtype, outline.dtype)
 
 
-def _move_bits(words: torch.Tensor, moves: list[tuple[int, int]], out: torch.Tensor) -> None:
-    """Permutes the bits of the uint8 words `[..., row, 4, 4, 4]` of blocks, through a table for each byte."""
-    if all(source == target for source, target in moves):
-        out.copy_(words)
+def _move_bits(words: torch.Tensor, sources: Sequence[int], targets: Sequence[int]) -> None:
+    """Permutes the bits of the uint8 words `[..., row, 4, 4, 4]` of blocks, in place.
+
+    Nothing is copied from the host, here or elsewhere in `unpack`, so a CUDA graph can capture it.
+    """
+    masks: dict[int, int] = {}  # of the bits that have come equally far
+    for source, target in zip(sources, targets, strict=True):
+        masks[target - source] = masks.get(target - source, 0) | c_int32(1 << target).value
+    if masks.keys() == {0}:
         return
-    values = torch.arange(256, dtype=torch.int64, device="cpu")
-    tables = torch.zeros(4, 256, dtype=torch.int64, device="cpu")
-    for source, target in moves:
-        tables[source // 8] |= (values >> source % 8 & 1) << target
-    tables = tables.to(words.device, torch.int32)
-    for row, target_row in zip(words.unbind(-4), out.unbind(-4), strict=True):  # indices are large
-        moved = tables[0][row[..., 0].long()]
-        for byte in range(1, 4):
-            moved |= tables[byte][row[..., byte].long()]
-        target_row.copy_(moved[..., None].view(torch.uint8))
+    for half in words.view(torch.int32).chunk(2, -4):  # which halves the temporaries
+        old = half.clone()
+        half.zero_()
+        for left, mask in masks.items():
+            half |= (old << left if left > 0 else old >> -left).bitwise_and_(mask)
 
 
 def _to_blocks(rows: torch.Tensor, row_bytes: int) -> torch.Tensor:
@@ -111,7 +112,8 @@ class Fragments:
         return [field.unflatten(3, (ROWS, -1)) for field in tail.split(widths, 3)]
 
     def _reordered(self, field: torch.Tensor) -> torch.Tensor:
-        return field if self.scale_order is None else field[..., list(self.scale_order)]
+        order = self.scale_order
+        return field if order is None else torch.stack([field[..., byte] for byte in order], -1)
 
     def pack(self, tensors: Tensors, k: int, interleaved: bool) -> tuple[Tensors, torch.Tensor]:
         n, groups = tensors["scale"].shape[1:]
@@ -131,7 +133,9 @@ class Fragments:
         for field, part in zip(self._fields(blocks, span, sizes), rows, strict=True):
             field.copy_(self._reordered(_to_blocks(part, field.shape[-1])))
         runs = _to_blocks(data, ROW_BYTES).unflatten(-1, (4, -1, 4, self.run))  # [word][run][lane][byte]
-        _move_bits(runs.movedim(-2, -4).flatten(-2), list(enumerate(self.places)), _words(blocks))
+        _words(blocks).unflatten(-1, (-1, self.run)).copy_(runs.movedim(-2, -4))
+        del runs
+        _move_bits(_words(blocks), range(32), self.places)
         outlines = {
             name: tensor.new_empty(len(data), 0, groups, dtype=STAND_INS.get(tensor.dtype))
             for name, tensor in by_group.items()
@@ -144,8 +148,7 @@ class Fragments:
         blocks, group = tensors["data"], self.group or k // tensors["scale"].shape[2]
         dtypes = {name: packed_dtype(tensors[name]) for name in _GROUP_TENSORS if name in tensors}
         dtypes, span = dtypes or {"scale": torch.uint8}, self.span(k, group)
-        words = torch.empty_like(_words(blocks))
-        _move_bits(_words(blocks), [(kept, natural) for natural, kept in enumerate(self.places)], words)
+        _move_bits(words := _words(blocks).clone(), self.places, range(32))
         runs = words.unflatten(-1, (-1, self.run)).movedim(-4, -2)
         rows = {"data": _to_rows(runs.flatten(4), n, k * ROW_BYTES // self.columns)}
         fields = self._fields(blocks, span, [dtype.itemsize for dtype in dtypes.values()])

@@ -8,7 +8,7 @@ import torch
 
 from .. import formats
 from ..common.checks import check_choice
-from ..formats.base import Format
+from ..formats.base import CHECKPOINT, Format
 from ..formats.fragments import Fragments
 
 
@@ -76,6 +76,16 @@ class Projection:
         granularity = self.granularity or fragments.granularity
         return self.replace(
             layout=fragments.layout, dtype=torch.uint8, strides=(), aligned=True, granularity=granularity
+        )
+
+    def unpacked(self) -> "Projection":
+        """What `weights.as_checkpoint` leads to."""
+        if self.layout == CHECKPOINT:
+            return self
+        format = self.traits
+        granularity = self.granularity if format.float_scale in format.tensors else None
+        return self.replace(
+            layout=CHECKPOINT, dtype=format.dtypes[-1], strides=(), aligned=True, granularity=granularity
         )
 
     def transposed(self) -> "Projection":

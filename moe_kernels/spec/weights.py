@@ -302,8 +302,7 @@ class ExpertWeights:
 
 def allocate(projection: Projection) -> ExpertWeights:
     """Such weights in the checkpoint layout, on the default device, with garbage for values."""
-    if projection.layout != CHECKPOINT:
-        projection = projection.replace(layout=CHECKPOINT, dtype=projection.traits.dtypes[-1], strides=())
+    projection = projection.unpacked()
     format, (experts, n, k) = projection.traits, projection.shape
     tensors = {"data": torch.empty_strided(projection.data_shape, projection.strides, dtype=projection.dtype)}
     if format.group_scale is not None:
