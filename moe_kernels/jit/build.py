@@ -143,6 +143,13 @@ def library_for(source: str, arch: str = "90a", include: Path | None = None) -> 
     return library
 
 
+def check_tools() -> None:
+    """Declines if no library at all can be had: none can be built, and none is there."""
+    if not prebuilt.folders() and not any(any(folder.glob("*.so")) for folder in cache.readable_folders()):
+        toolchain.find_nvcc()
+        toolchain.find_cutlass()
+
+
 def in_parallel(
     build: Callable[[Job], object], jobs: Iterable[Job], workers: int | None = None
 ) -> Iterator[tuple[Job, Declined | None]]:

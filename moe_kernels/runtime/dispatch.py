@@ -15,16 +15,16 @@ from .. import reference
 from ..common.checks import check_choice
 from ..common.errors import Declined, FallbackWarning
 from ..common.memory import made_current
-from ..cutlass import chips
 from ..cutlass.chips import Place
 from ..formats import traits
 from ..formats.base import CHECKPOINT
 from ..formats.fragments import FP8_LAYOUT
+from ..jit import build
 from ..spec.arrival import PLAIN
 from ..spec.family import Family
 from ..spec.problems import PRECISIONS, LayerProblem, input_precision
 from ..spec.weights import ExpertWeights, as_checkpoint
-from . import probation, tuned
+from . import probation, tuned, unpacking
 
 BACKENDS = ("cutlass", "triton", "torch")  # fastest first
 _REQUESTS = ("auto", *BACKENDS)
@@ -154,6 +154,10 @@ def untuned_kernel(problem: Any, backend: str) -> Any:
 
 
 def _tuned(problem: Any, request: str, backend: str, family: Family) -> Any:
+    if backend == "triton" and (plain := unpacking.unpacked(problem)) != problem:
+        served = unpacking.Unpacking(_build(plain, family))
+        _warn_once(unpacking.WARNING)
+        return served
     default = _build(problem, family)
     is_timed = isinstance(problem, LayerProblem) and problem.arrival == PLAIN and not problem.lora_rank
     if not is_timed:  # by the tuner
@@ -219,12 +223,15 @@ def prepare_weights(weights: ExpertWeights, backend: str, precision: str | None)
     """The options are as the user gave them."""
     check_choice("activation_precision", precision, (None, *PRECISIONS))
     plain, for_fp8 = as_checkpoint(weights), input_precision(precision or "16bit", weights.format) == "fp8"
+    request, device = resolve(backend), plain.device
 
-    def ask(_: str, family: Family) -> ExpertWeights:
-        is_its_kind = family.precision == precision == traits(plain.format).low_precision
-        # Unless it has kernels of ours for the rest, a Blackwell keeps them as they are.
-        if family.precision and not is_its_kind and not chips.in_use(plain.device).has_wgmma:
-            raise Declined(f"it takes only weights for activation_precision={family.precision!r}")
+    def ask(backend: str, family: Family) -> ExpertWeights:
+        if family.precision and not family.precision == precision == traits(plain.format).low_precision:
+            others = (each for each in _families(backend, device) if each is not family)
+            if any(LayerProblem in each.kernels and not each.wrong_chip(device) for each in others):
+                raise Declined(f"it takes only weights for activation_precision={family.precision!r}")
+        if request == "auto" and family.foresee(plain.spec(), for_fp8).layout != CHECKPOINT:
+            build.check_tools()  # or else the next back end would have to unpack them
         return family.prepare(plain, for_fp8)
 
-    return first(resolve(backend), LayerProblem, plain.device, ask).served
+    return first(request, LayerProblem, device, ask).served

@@ -9,6 +9,8 @@ from targets import TOP_2, TORCH, Target
 
 from moe_kernels import FusedMoE, fused_experts, fused_moe, grouped_mm, reference
 from moe_kernels.common.errors import Declined
+from moe_kernels.cutlass import families
+from moe_kernels.jit import cache, toolchain
 from moe_kernels.reference.experts import Layer
 from moe_kernels.runtime import dispatch, runner
 from moe_kernels.spec.family import Family
@@ -102,17 +104,35 @@ def test_a_back_ends_families_are_asked_in_order_and_the_one_for_this_chip_gives
         raise Declined("too wide")
 
     other_chip = Family(kernels={LayerProblem: Layer}, wrong_chip=lambda _: "another chip")
-    families = [Family(kernels={}), other_chip]
-    monkeypatch.setattr(dispatch, "_families", lambda *_: families)
+    asked = [Family(kernels={}), other_chip]
+    monkeypatch.setattr(dispatch, "_families", lambda *_: asked)
     for reason, added in (
         ("another chip", Family(kernels={LayerProblem: decline})),
         ("too wide", reference.FAMILY),
     ):
         with pytest.raises(Declined, match=reason):
             TORCH.case(backend="cutlass")
-        families.append(added)
+        asked.append(added)
     case = TORCH.case(backend="cutlass")
     case.check(*case.inputs(4))
+
+
+def test_weights_are_not_repacked_for_kernels_that_cannot_be_had(monkeypatch, tmp_path):
+    def no_nvcc():
+        raise Declined("no nvcc")
+
+    monkeypatch.setattr(families.own(torch.device("cpu")), "wrong_chip", lambda device: None)
+    monkeypatch.setattr(toolchain, "find_nvcc", no_nvcc)
+    monkeypatch.setattr(cache, "readable_folders", lambda: [tmp_path])
+    monkeypatch.delenv("MOE_KERNELS_PREBUILT", raising=False)
+    weights = oracle.random_weights("nvfp4", 2, 128, 128)
+    assert weights.prepare() is weights
+    assert weights.prepare(backend="cutlass").layout == "fragments"
+    with monkeypatch.context() as patch:
+        patch.setenv("MOE_KERNELS_PREBUILT", str(tmp_path))
+        assert weights.prepare().layout == "fragments"
+    (tmp_path / "built-earlier.so").touch()
+    assert weights.prepare().layout == "fragments"
 
 
 @pytest.mark.gpu

@@ -7,8 +7,9 @@ import pytest
 import torch
 from targets import Target
 
-from moe_kernels import ExpertWeights, Routing, fused_moe, grouped_mm
+from moe_kernels import ExpertWeights, FallbackWarning, Routing, fused_moe, grouped_mm
 from moe_kernels.common.errors import Declined
+from moe_kernels.runtime import dispatch, runner
 from moe_kernels.spec.activation import ACTIVATIONS, IDENTITY
 from moe_kernels.spec.problems import MatmulProblem
 from moe_kernels.spec.tokens import Grouped
@@ -323,12 +324,23 @@ def test_groups_that_are_no_power_of_two(on):
     case.check(*case.inputs(40))
 
 
-def test_repacked_weights_are_declined_with_the_cure(on):
-    w13, w2 = (repack(weights) for weights in oracle.random_experts("nvfp4", device=on.device))
-    with pytest.raises(Declined, match=r"prepare\(backend='triton'\)"):
-        fused_moe(
-            on.randn(1, 128, dtype=torch.bfloat16), on.randn(1, 8), w13, w2, Routing(2), backend="triton"
-        )
+@pytest.mark.parametrize(("format", "for_fp8"), [("nvfp4", False), ("mxfp4", True), ("int4-g32-zp", False)])
+def test_repacked_weights_are_served_with_a_warning_that_names_the_cure(on, format, for_fp8, monkeypatch):
+    monkeypatch.setattr(runner, "_runners", {})
+    dispatch._warn_once.cache_clear()
+    case, other = (on.case(format, seed=seed) for seed in (0, 1))
+    w13, w2 = repack(case.w13, for_fp8), repack(case.w2, for_fp8)
+    x, logits = case.inputs(5)
+    with pytest.warns(FallbackWarning, match=r"prepare\(backend='triton'\)"):
+        y = fused_moe(x, logits, w13, w2, Routing(2), backend="triton")
+    assert torch.equal(y, case.check(x, logits))
+
+    for name, tensor in repack(other.w2, for_fp8).tensors().items():  # a reload in place
+        getattr(w2, name).copy_(tensor)
+    ends = on.tensor([0, 2, 2, 2, 3, 3, 3, 5], torch.int32)
+    oracle.assert_close(
+        grouped_mm(x, w2, ends, backend="triton"), oracle.grouped_mm(x, other.w2, ends.tolist())
+    )
 
 
 @pytest.mark.skipif(INTERPRETED, reason="the interpreter serves the CPU")
