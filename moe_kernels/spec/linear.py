@@ -16,10 +16,13 @@ class Linear(NamedTuple):
     dtype: torch.dtype
 
     def checked(self, name: str, x: torch.Tensor) -> "Linear":
-        """As kernels read it: contiguous, with `weight` aligned to 16 bytes."""
+        """As kernels read it: contiguous, with `weight` aligned to 16 bytes. Itself if it is so."""
         weight, bias, dtype = self
-        check_tensor(f"{name}.weight", weight, (x.dtype, torch.float32), ("experts", x.shape[-1]), x.device)
+        shape, hidden, dtypes, device = weight.shape, x.shape[-1], (x.dtype, torch.float32), x.device
+        if len(shape) != 2 or shape[1] != hidden or weight.dtype not in dtypes or weight.device != device:
+            check_tensor(f"{name}.weight", weight, dtypes, ("experts", hidden), device)
         if bias is not None:
-            check_tensor(f"{name}.bias", bias, FLOATS, weight.shape[:1], x.device)
+            check_tensor(f"{name}.bias", bias, FLOATS, (shape[0],), device)
             bias = bias.contiguous()
-        return Linear(packed(weight), bias, dtype)
+        weight = packed(weight)
+        return self if weight is self.weight and bias is self.bias else Linear(weight, bias, dtype)

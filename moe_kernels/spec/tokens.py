@@ -113,7 +113,8 @@ class Routed(_ForLayer):
         if self.norm is not None:
             self.norm = self.norm._checked(problem.w2.experts, hidden, problem.device)
         if (shared := self.shared) is not None and shared.gate is not None:
-            self.shared = shared._replace(gate=shared.gate.checked("shared_expert.gate", x))
+            gate = shared.gate.checked("shared_expert.gate", x)
+            self.shared = shared if gate is shared.gate else shared._replace(gate=gate)
         if self.lora is not None:
             self.lora = self.lora._checked(problem)
             self.lora_ids = _one_per_token("lora_ids", self.lora_ids, shape[:-1], problem.device)
