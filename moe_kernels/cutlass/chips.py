@@ -69,14 +69,21 @@ def own(card: Capability | None) -> Chip | None:
     return next((chip for chip in CHIPS.values() if chip.capability == card), None)
 
 
-def _card_of(device: torch.device) -> Capability | None:
-    is_nvidia = device.type == "cuda" and not torch.version.hip
-    return torch.cuda.get_device_capability(device) if is_nvidia else None
+def card_of(place: Place) -> Capability | None:
+    """Only an NVIDIA GPU has one."""
+    if not isinstance(place, torch.device):
+        return place
+    return torch.cuda.get_device_capability(place) if place.type == "cuda" and not torch.version.hip else None
 
 
 def in_use(place: Place) -> Chip:
     """Whose kernels are tried there. Where none can run, Hopper's are the ones to decline."""
-    return named() or own(_card_of(place) if isinstance(place, torch.device) else place) or HOPPER
+    return named() or own(card_of(place)) or HOPPER
+
+
+def arch_in_use(place: Place) -> str:
+    chip = in_use(place)
+    return chip.arch_on(card_of(place) or chip.capability)
 
 
 def wrong_capability(card: Capability) -> str | None:
@@ -92,6 +99,6 @@ def wrong_capability(card: Capability) -> str | None:
 
 
 def wrong_device(device: torch.device) -> str | None:
-    if (card := _card_of(device)) is None:
+    if (card := card_of(device)) is None:
         return f"it needs an NVIDIA GPU, and the weights are on {device}"
     return wrong_capability(card)

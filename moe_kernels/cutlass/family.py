@@ -6,6 +6,7 @@ import torch
 
 from ..common.errors import Declined
 from ..formats.fragments import Inexact
+from ..jit import build
 from ..spec.family import Family
 from ..spec.problems import LayerProblem, LogitsProblem, MatmulProblem
 from ..spec.weights import ExpertWeights, repack
@@ -36,6 +37,7 @@ def family(rules: Rules) -> Family:
         wrong_chip=chips.wrong_device,
         wrong_capability=chips.wrong_capability,
         check=partial(support.check, chip),
+        check_tools=lambda device: build.check_tools(chips.arch_in_use(device)),
         takes_shared=True,
         takes_lora=True,
         prepare=lambda weights, for_fp8: _prepare(weights, for_fp8 and chip.has_fp8),

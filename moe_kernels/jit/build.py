@@ -61,7 +61,7 @@ def stamped(source: str) -> str:
 
 def compile_source(source: str, library: Path, arch: str = "90a", include: Path | None = None) -> str:
     """Returns the compiler's report of registers, spills and serialised wgmma."""
-    nvcc, cutlass = toolchain.find_nvcc(), toolchain.find_cutlass()
+    nvcc, cutlass = toolchain.find_nvcc(arch), toolchain.find_cutlass()
     # nvcc passes paths through a shell, so it is given only plain relative ones.
     with cache.work_folder(library.parent) as work:
         (work / "kernels.cu").write_text(stamped(source))
@@ -97,7 +97,7 @@ def compile_source(source: str, library: Path, arch: str = "90a", include: Path 
 def _compile_once(source: str, library: Path, arch: str, include: Path | None) -> None:
     """A failure stands until the process ends, or is pointed at other tools."""
     settings = sorted(item for item in os.environ.items() if item[0] == "PATH" or item[0].startswith("NVCC_"))
-    attempt = library, toolchain.find_nvcc(), toolchain.find_cutlass(), *settings
+    attempt = library, toolchain.find_nvcc(arch), toolchain.find_cutlass(), *settings
     if attempt in _failures:
         raise Declined(_failures[attempt])
     try:
@@ -109,7 +109,7 @@ def _compile_once(source: str, library: Path, arch: str, include: Path | None) -
 
 def _cached(source: str, arch: str, include: Path | None) -> Path:
     try:
-        tools = _digest((toolchain.find_nvcc().version, toolchain.find_cutlass().version))[:8]
+        tools = _digest((toolchain.find_nvcc(arch).version, toolchain.find_cutlass().version))[:8]
         library = cache.folder() / f"{key(source, arch)}-{tools}.so"
     except Declined:  # nothing can be built, so any earlier build is welcome
         for folder in cache.readable_folders():
@@ -143,11 +143,21 @@ def library_for(source: str, arch: str = "90a", include: Path | None = None) -> 
     return library
 
 
-def check_tools() -> None:
-    """Declines if no library at all can be had: none can be built, and none is there."""
-    if not prebuilt.folders() and not any(any(folder.glob("*.so")) for folder in cache.readable_folders()):
-        toolchain.find_nvcc()
-        toolchain.find_cutlass()
+def check_tools(arch: str) -> None:
+    """Declines if no library can be had, whatever its source. Builds nothing."""
+    if prebuilt.folders():
+        return
+    try:
+        nvcc, _ = toolchain.find_nvcc(arch), toolchain.find_cutlass()
+    except Declined:
+        if any(any(folder.glob("*.so")) for folder in cache.readable_folders()):
+            return
+        raise
+    if (driver := toolchain.driver_version()) and driver[0] < nvcc.version[0]:
+        raise Declined(
+            f"the driver runs CUDA up to {toolchain.dotted(driver)}, and so nothing that {nvcc.path} "
+            f"({toolchain.dotted(nvcc.version)}) builds; set CUDA_HOME to an older toolkit"
+        )
 
 
 def in_parallel(

@@ -13,7 +13,8 @@ from pathlib import Path
 from ..common.errors import Declined
 from .paths import named_by
 
-OLDEST_NVCC = (12, 5)
+_OLDEST_NVCC = (12, 5)
+_OLDEST_NVCC_FOR = {"100": (12, 8), "120": (12, 8), "103": (12, 9), "121": (12, 9)}  # which brought them
 
 
 @dataclass(frozen=True)
@@ -50,16 +51,16 @@ def _nvcc_version(path: Path) -> tuple[int, ...]:
     return tuple(map(int, found.groups())) if found else ()
 
 
-def find_nvcc() -> Tool:
-    """The first that is new enough, from CUDA_HOME, PATH or NVIDIA's wheel."""
-    too_old = ""
+def find_nvcc(arch: str = "") -> Tool:
+    """The first that is new enough for this architecture, from CUDA_HOME, PATH or NVIDIA's wheel."""
+    oldest, too_old = _OLDEST_NVCC_FOR.get(arch.removesuffix("a"), _OLDEST_NVCC), ""
     for path in _nvcc_candidates():
-        if (version := _nvcc_version(path)) >= OLDEST_NVCC:
+        if (version := _nvcc_version(path)) >= oldest:
             return Tool(path, version)
         if version:
             too_old = f" ({path} is {dotted(version)})"
     raise Declined(
-        f"no nvcc {dotted(OLDEST_NVCC)} or later was found{too_old}; set CUDA_HOME, "
+        f"no nvcc {dotted(oldest)} or later was found{too_old}; set CUDA_HOME, "
         "or install this package's `nvcc` extra"
     )
 

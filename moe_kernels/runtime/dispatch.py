@@ -19,7 +19,6 @@ from ..cutlass.chips import Place
 from ..formats import traits
 from ..formats.base import CHECKPOINT
 from ..formats.fragments import FP8_LAYOUT
-from ..jit import build
 from ..spec.arrival import PLAIN
 from ..spec.family import Family
 from ..spec.problems import PRECISIONS, LayerProblem, input_precision
@@ -231,7 +230,7 @@ def prepare_weights(weights: ExpertWeights, backend: str, precision: str | None)
             if any(LayerProblem in each.kernels and not each.wrong_chip(device) for each in others):
                 raise Declined(f"it takes only weights for activation_precision={family.precision!r}")
         if request == "auto" and family.foresee(plain.spec(), for_fp8).layout != CHECKPOINT:
-            build.check_tools()  # or else the next back end would have to unpack them
+            family.check_tools(device)  # or else the next back end would have to unpack them
         return family.prepare(plain, for_fp8)
 
     return first(request, LayerProblem, device, ask).served

@@ -36,6 +36,7 @@ class Family:
     # The same for an NVIDIA GPU that need not be here, by its compute capability.
     wrong_capability: Callable[[tuple[int, int]], str | None] = lambda capability: None
     check: Callable[[Any], object] = lambda problem: None  # before a build; needs no GPU
+    check_tools: Callable[[torch.device], None] = lambda device: None  # that any kernel at all can be had
     takes_shared: bool = False  # whether its layer's kernels know of `LayerProblem.shared`,
     takes_lora: bool = False  # and of `lora_rank`
     precision: str | None = None  # the only `activation_precision` that its layers serve, if there is one

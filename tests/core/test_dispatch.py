@@ -118,7 +118,7 @@ def test_a_back_ends_families_are_asked_in_order_and_the_one_for_this_chip_gives
 
 
 def test_weights_are_not_repacked_for_kernels_that_cannot_be_had(monkeypatch, tmp_path):
-    def no_nvcc():
+    def no_nvcc(arch):
         raise Declined("no nvcc")
 
     monkeypatch.setattr(families.own(torch.device("cpu")), "wrong_chip", lambda device: None)

@@ -22,6 +22,7 @@ from moe_kernels.adapters.serving.forecast import TESTED_FAMILIES
 from moe_kernels.adapters.serving.parameters import Parameters
 from moe_kernels.adapters.serving.schemes import Scheme
 from moe_kernels.common.errors import Declined
+from moe_kernels.jit import cache, toolchain
 
 Base = abc.ABCMeta("Base", (abc.ABC,), {})  # as the frameworks' methods have
 ROUTING = Routing(2)
@@ -195,13 +196,13 @@ def test_the_check_command_knows_which_families_are_tested():
 
 
 def test_four_bit_weights_stay_with_the_server_if_no_kernel_can_be_built_or_found(monkeypatch, tmp_path):
-    def no_nvcc():
+    def no_nvcc(arch):
         raise Declined("no nvcc")
 
     for name in ("MOE_KERNELS_BACKEND", "MOE_KERNELS_PREBUILT"):
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setattr(speed.cache, "readable_folders", lambda: [tmp_path])
-    monkeypatch.setattr(speed.toolchain, "find_nvcc", no_nvcc)
+    monkeypatch.setattr(cache, "readable_folders", lambda: [tmp_path])
+    monkeypatch.setattr(toolchain, "find_nvcc", no_nvcc)
     with pytest.raises(policy.Unserved, match=r"nvfp4 weights, which would run on triton \(cutlass: no nvcc"):
         speed.check_speed("nvfp4", (9, 0))
     speed.check_speed("fp8", (9, 0))

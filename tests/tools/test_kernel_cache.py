@@ -154,6 +154,29 @@ def test_an_old_nvcc_is_named(no_nvcc, tmp_path, monkeypatch):
         get()
 
 
+@pytest.mark.parametrize(("arch", "oldest"), [("100a", "12.8"), ("120", "12.8"), ("121", "12.9")])
+def test_an_nvcc_older_than_the_chip_is_passed_over(arch, oldest, monkeypatch):
+    versions = {Path("home"): (12, 6, 85)}
+    monkeypatch.setattr(toolchain, "_nvcc_candidates", versions.keys)
+    monkeypatch.setattr(toolchain, "_nvcc_version", versions.get)
+    build.check_tools("89")
+    for demand in (build.check_tools, lambda arch: build.library_for(SOURCE, arch)):
+        with pytest.raises(Declined, match=rf"no nvcc {oldest} or later .*home is 12\.6\.85"):
+            demand(arch)
+    versions[Path("wheel")] = (12, 9, 0)
+    assert (toolchain.find_nvcc("89").path.name, toolchain.find_nvcc(arch).path.name) == ("home", "wheel")
+
+
+def test_an_nvcc_of_a_later_major_release_than_the_driver_is_of_no_use(built, folder, monkeypatch):
+    shutil.copytree(built, folder)  # as a first attempt leaves it
+    major = toolchain.find_nvcc().version[0]
+    monkeypatch.setattr(toolchain, "driver_version", lambda: (major, 0))
+    build.check_tools("80")
+    monkeypatch.setattr(toolchain, "driver_version", lambda: (major - 1, 8))
+    with pytest.raises(Declined, match=rf"driver runs CUDA up to {major - 1}\.8"):
+        build.check_tools("80")
+
+
 def test_a_stale_prebuilt_folder_is_named_with_both_versions(prebuilt, no_nvcc, monkeypatch):
     old = stamp.read(next(prebuilt.iterdir()))
     assert (old.package, old.sources) == (__version__, build.sources_digest())

@@ -3,7 +3,7 @@
 from ...common.errors import Declined
 from ...cutlass import chips
 from ...formats import traits
-from ...jit import cache, prebuilt, toolchain
+from ...jit import build
 from ...runtime import dispatch
 from .policy import Unserved, strict
 
@@ -29,12 +29,9 @@ def slow_chip(capability: Capability | None) -> str | None:
     return None
 
 
-def missing_kernels() -> str | None:
-    """Why this machine can neither build nor load a `cutlass` library."""
-    if prebuilt.folders() or any(any(folder.glob("*.so")) for folder in cache.readable_folders()):
-        return None
+def _missing_tools(capability: Capability) -> str | None:
     try:
-        toolchain.find_nvcc(), toolchain.find_cutlass()
+        build.check_tools(chips.arch_in_use(capability))
     except Declined as reason:
         return str(reason)
     return None
@@ -46,6 +43,6 @@ def check_speed(format: str, capability: Capability | None, *, is_here: bool = T
         raise Unserved(reason)
     if capability is None or traits(format).packing == 1:
         return
-    reason = chips.wrong_capability(capability) or (missing_kernels() if is_here else None)
+    reason = chips.wrong_capability(capability) or (_missing_tools(capability) if is_here else None)
     if reason and request() == "auto":
         raise Unserved(f"{format} weights, which would run on triton (cutlass: {reason}){_OVERRULING}")

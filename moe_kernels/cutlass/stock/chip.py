@@ -18,7 +18,7 @@ from ...common.torch_internals import current_gpu, current_stream
 from ...jit import args, build, cache, toolchain
 from ...jit.library import Library
 from ...version import __version__
-from .tiles import Capability
+from ..chips import Capability, card_of
 
 BLACKWELL = {(10, 0): 100, (12, 0): 120}
 _FIXED_BYTES, _TABLE_BYTES, _TENSOR_MAP_BYTES = 8192, 256, 2048  # bounds on scratch: in all, a problem, an SM
@@ -27,18 +27,18 @@ on_trial = False  # set in the doctor's child process, which runs the kernels to
 
 
 def capability(device: torch.device) -> Capability:
-    if device.type != "cuda" or torch.version.hip:
+    if (card := card_of(device)) is None:
         raise Declined(f"it needs an NVIDIA GPU, and the tensors are on {device}")
-    return torch.cuda.get_device_capability(device)
+    return card
 
 
 def blackwell_arch(device: torch.device) -> int | None:
-    return BLACKWELL.get(capability(device)) if device.type == "cuda" and not torch.version.hip else None
+    return BLACKWELL.get(card) if (card := card_of(device)) else None
 
 
 def _mark(device: torch.device) -> Path:
     """Another GPU model, release or toolchain needs another check."""
-    tools = toolchain.find_nvcc().version, toolchain.find_cutlass().version
+    tools = toolchain.find_nvcc(str(blackwell_arch(device))).version, toolchain.find_cutlass().version
     facts = torch.cuda.get_device_name(device), capability(device), __version__, build.sources_digest(), tools
     return cache.folder() / f"checked-v1-{hashlib.sha256(repr(facts).encode()).hexdigest()[:20]}"
 

@@ -6,8 +6,7 @@ from dataclasses import KW_ONLY, dataclass
 import torch
 
 from ...spec.switches import switch
-
-Capability = tuple[int, int]
+from ..chips import Capability
 
 _SIDES = (64, 128, 256)
 _DEPTHS = {80: (32, 64), 90: (64, 128), 100: (64,)}
