@@ -50,7 +50,9 @@ def seeded_weights(spec: Projection, device: torch.device, distinct: int | None 
             for name, stack in weights.tensors().items():
                 if name == format.float_scale:  # of any granularity
                     parts[name] = parts[name].mean() * (0.5 + torch.rand(stack.shape[1:]))
-                stack[expert::distinct] = parts[name]
+                target = stack[expert::distinct]
+                own = tuple(slice(None if stride else 1) for stride in target.stride())  # if it is expanded
+                target[own] = parts[name].expand_as(target)[own]
     return weights if spec.layout == CHECKPOINT else repack(weights, spec.layout == FP8_LAYOUT)
 
 
@@ -68,8 +70,10 @@ def seeded_lora(problem: LayerProblem, distinct: int | None = None) -> ExpertLoR
         return ExpertLoRA(*up, factor(rank, width), factor(hidden, rank))._checked(problem)
 
 
-def error_bound(problem: LayerProblem) -> float:
-    """Of a kernel that rounds activations to 8 bits at most."""
+def error_bound(problem: LayerProblem, kernel: Kernel | None = None) -> float:
+    """Activations are rounded to 8 bits at most, unless the `kernel` says otherwise."""
+    if getattr(kernel, "rounds_to_fp4", False):
+        return ERROR_BOUNDS["fp4"]
     bound = ERROR_BOUNDS[problem.input_precision(problem.w13) or problem.input_precision(problem.w2)]
     return max(bound, error_bound(problem.shared)) if problem.shared else bound
 

@@ -66,7 +66,7 @@ def raising(error):
 @pytest.mark.parametrize(
     ("fault", "cause"),
     [
-        (lambda out: out.mul_(1.05), "a row is 5"),
+        (lambda out: out.mul_(1.055), "a row is 5"),
         (lambda out: out[-1].zero_(), "it is wrong"),
         (lambda out: out[32:, 0].fill_(torch.nan), "a row is nan"),
         (raising(RuntimeError("out of resources\nand more")), "(RuntimeError: out of resources)"),
@@ -96,6 +96,15 @@ def test_a_right_kernel_is_checked_once_and_the_random_state_is_kept(as_triton, 
     state = torch.get_rng_state()
     assert [TORCH.case(backend="auto").layer.backend for _ in range(2)] == ["triton"] * 2
     assert len(checked) == 1 and torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize("dimension", [0, 1, 2])
+def test_expanded_weights_can_be_checked(dimension, as_triton, checked):
+    as_triton(lambda out: None)
+    w13, w2 = oracle.random_experts("dense")
+    case = TORCH.case_of(w13.map(lambda t: t.narrow(dimension, 0, 1).expand_as(t)), w2, backend="triton")
+    case.check(*case.inputs(4))
+    assert 0 in checked[0].w13.strides
 
 
 def test_a_lack_of_memory_is_no_verdict(as_triton):

@@ -19,7 +19,7 @@ from moe_kernels.cutlass.gemv import Call, Gemv
 from moe_kernels.cutlass.sm80 import schedule
 from moe_kernels.cutlass.stock import blackwell
 from moe_kernels.formats import fragments
-from moe_kernels.runtime import dispatch, tuned
+from moe_kernels.runtime import dispatch, probation, tuned
 from moe_kernels.spec.problems import LayerProblem, LogitsProblem
 
 every_chip = pytest.mark.parametrize("chip", chips.MMA_CHIPS, ids=str)
@@ -134,6 +134,28 @@ def test_a_gemv_is_chosen_only_where_it_fits_the_chip(chip, monkeypatch):
             assert max(each.size for each in memory) <= chip.shared_kb - 8 << 10
             served += 1
     assert served > 100
+
+
+@every_chip
+@pytest.mark.parametrize("bytes_per_clock", [1.0, 20.0])
+def test_the_first_check_reaches_every_kernel(chip, bytes_per_clock, monkeypatch):
+    monkeypatch.setattr(schedule, "bytes_per_clock", lambda device: bytes_per_clock)
+    rules = families.RULES[chip]
+    shapes = (
+        (128, 2048, 768, 8),
+        (128, 4096, 1536, 8),
+        (8, 4096, 7168, 2),
+        (256, 7168, 256, 8),
+        (4, 256, 256, 4),
+    )
+    for format, shape in itertools.product(("dense", "nvfp4"), shapes):
+        problem = problems.layer(format, *shape)
+        packer = launch.LayerPacker(rules, problem, chip.sms)
+        reached, wanted = (
+            {packer.schedule(tokens) for tokens in counts}
+            for counts in (probation.token_counts(problem), (*range(1, 9), *range(16, 8192, 64)))
+        )
+        assert reached >= wanted
 
 
 A100 = {"memory_clock_rate": 1593000, "memory_bus_width": 5120, "clock_rate": 1410000}

@@ -44,7 +44,7 @@ class Fp4Layer:
     up: Matmul
     down: Matmul
 
-    rounds_to_fp4 = True  # which its first check must allow for
+    rounds_to_fp4 = True  # which a bound on its error must allow for
 
     def describe(self, tokens: int) -> str:
         return "CUTLASS's block-scaled grouped GEMM, on nvfp4 activations"
