@@ -107,9 +107,11 @@ def test_sglang_itself_cannot_load_the_zero_points_of_compressed_tensors():
         sglang_rig._fill(build(checkpoint), checkpoint)
 
 
-def test_a_loader_of_processed_weights_keeps_sglangs_method():
+@pytest.mark.parametrize(("kind", "format"), [("awq", "int4"), ("modelopt-nvfp4", "nvfp4")])
+def test_a_loader_of_processed_weights_keeps_sglangs_method(kind, format, monkeypatch):
+    monkeypatch.delenv("MOE_KERNELS_BACKEND", raising=False)
     sglang_rig.start(load_format="sharded_state")
-    assert_left(build(Checkpoint("awq")), "int4 weights under --load-format sharded_state")
+    assert_left(build(Checkpoint(kind)), f"{format} weights under --load-format sharded_state")
 
 
 @pytest.mark.parametrize("kind", ["wna16-gptq-v1", "wna16-gptq-v2"])

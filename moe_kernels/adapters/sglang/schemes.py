@@ -13,7 +13,8 @@ from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase
 from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod
 from sglang.srt.runtime_context import get_exec, get_model
 
-from ..serving import packings, schemes, storage
+from ...formats import traits
+from ..serving import packings, schemes, speed, storage
 from ..serving.hooks import stock_class
 from ..serving.options import optional
 from ..serving.policy import Unserved, check_obstacles
@@ -94,7 +95,8 @@ def scheme(layer: FusedMoE, method: FusedMoEMethodBase) -> Scheme:
     planned, settings = plan(layer, method), schemes.settings(layer, method)
     format = schemes.held_format(layer, planned)
     found = planned or _SCHEMES[format](layer, settings)
-    is_rewritten = found.packing or found.variant or optional(method, "use_mxfp8")
+    is_repacked = traits(format).repacking and speed.request() in ("auto", "cutlass")
+    is_rewritten = is_repacked or found.packing or found.variant or optional(method, "use_mxfp8")
     load_format, is_serialized = (
         get_model().load_format,
         optional(settings, f"is_checkpoint_{format}_serialized"),
