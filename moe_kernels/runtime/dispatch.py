@@ -187,23 +187,25 @@ def foresee(problem: LayerProblem, place: Place, request: str) -> Choice[LayerPr
 
 
 def prepare_layer(
-    problem: LayerProblem, w13: ExpertWeights, w2: ExpertWeights, request: str
+    problem: LayerProblem, w13: ExpertWeights, w2: ExpertWeights, request: str, *others: LayerProblem
 ) -> Choice[tuple[ExpertWeights, ExpertWeights]]:
-    """Both projections in the layout of the first family that serves the whole layer."""
+    """Both projections in the layout of the first family that serves the whole layer, in any `others` too."""
     is_repacked, is_for_fp8 = CHECKPOINT not in (w13.layout, w2.layout), w2.layout == FP8_LAYOUT
     not_in_fp8: dict[str, str] = {}  # the reason, by back end
 
-    def prepared(family: Family, for_fp8: bool) -> tuple[ExpertWeights, ExpertWeights]:
-        up, down = (family.prepare(as_checkpoint(weights), for_fp8)._loaded() for weights in (w13, w2))
-        _build(dataclasses.replace(problem, w13=up.spec(), w2=down.spec()), family)
+    def built(family: Family, up: ExpertWeights, down: ExpertWeights) -> tuple[ExpertWeights, ExpertWeights]:
+        for each in (problem, *others):
+            _build(dataclasses.replace(each, w13=up.spec(), w2=down.spec()), family)
         return up, down
+
+    def prepared(family: Family, for_fp8: bool) -> tuple[ExpertWeights, ExpertWeights]:
+        return built(family, *(family.prepare(as_checkpoint(each), for_fp8)._loaded() for each in (w13, w2)))
 
     def ask(backend: str, family: Family) -> tuple[ExpertWeights, ExpertWeights]:
         # The torch back end reads any layout, but slowly.
         if backend != "torch" and is_repacked and is_for_fp8 == problem.wants_fp8_layout:
             with contextlib.suppress(Declined):
-                _build(problem, family)
-                return w13, w2
+                return built(family, w13, w2)
         if problem.wants_fp8_layout:
             not_in_fp8.pop(backend, None)  # an earlier family's
             try:

@@ -15,7 +15,7 @@ from expert_checkpoints import addresses, held_bytes
 from targets import repack_on_the_cpu
 
 import moe_kernels_plugins
-from moe_kernels import Activation, Routing
+from moe_kernels import Activation, Routing, reference
 from moe_kernels.adapters.serving import amd, groups, hooks, policy, speed, storage
 from moe_kernels.adapters.serving.experts import ServedExperts, check_limits
 from moe_kernels.adapters.serving.forecast import TESTED_FAMILIES
@@ -23,6 +23,10 @@ from moe_kernels.adapters.serving.parameters import Parameters
 from moe_kernels.adapters.serving.schemes import Scheme
 from moe_kernels.common.errors import Declined
 from moe_kernels.jit import cache, toolchain
+from moe_kernels.runtime import dispatch
+from moe_kernels.spec.arrival import PLAIN, Arrival
+from moe_kernels.spec.family import Family
+from moe_kernels.spec.problems import LayerProblem
 
 Base = abc.ABCMeta("Base", (abc.ABC,), {})  # as the frameworks' methods have
 ROUTING = Routing(2)
@@ -47,7 +51,7 @@ def loaded(projections):
     return layer
 
 
-def serve(layer, format, precision=None):
+def serve(layer, format, precision=None, **others):
     options = {
         "dtype": torch.bfloat16,
         "activation": oracle.SILU,
@@ -56,7 +60,7 @@ def serve(layer, format, precision=None):
         "batch_invariant": False,
     }
     projections = (Parameters(layer, prefix, Scheme(format)) for prefix in ("w13", "w2"))
-    return ServedExperts(*projections, name="layers.3", **options)
+    return ServedExperts(*projections, name="layers.3", **options, **others)
 
 
 def update(layer, served, projections):
@@ -209,6 +213,24 @@ def test_four_bit_weights_stay_with_the_server_if_no_kernel_can_be_built_or_foun
     speed.check_speed("nvfp4", (9, 0), is_here=False)
     (tmp_path / "cached.so").touch()
     speed.check_speed("nvfp4", (9, 0))
+
+
+@pytest.mark.parametrize("form", ["adapters", "batched"])
+def test_a_back_end_is_chosen_only_if_it_serves_every_form_of_call(form, monkeypatch):
+    def plain_only(problem):
+        if problem.lora_rank or problem.arrival.batched:
+            raise Declined("its kernel failed a check")
+        return reference.experts.Layer(problem)
+
+    picky = Family(kernels={LayerProblem: plain_only}, takes_lora=True)
+    monkeypatch.setattr(
+        dispatch, "_families", lambda name, _: [reference.FAMILY if name == "torch" else picky]
+    )
+    monkeypatch.delenv("MOE_KERNELS_BACKEND")
+    arrivals = (PLAIN, Arrival(batched=True))[: 1 + (form == "batched")]
+    served = serve(layer := loaded(random_experts("dense")), "dense", arrivals=arrivals)
+    served.prepare(layer, 2, lora_rank=16 * (form == "adapters"))
+    assert served.describe().startswith("on torch (cutlass: its kernel failed a check")
 
 
 def test_a_mistyped_switch_is_not_taken_for_off(monkeypatch):

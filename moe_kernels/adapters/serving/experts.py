@@ -118,6 +118,7 @@ class ServedExperts:
         logits: int = 0,
         *,
         balanced: balancing.Ranks = None,
+        lora_rank: int = 0,
     ) -> None:
         """Follows every load. Calls will route by `routing` over `logits` experts, or else bring ids."""
         if all(projection.is_converted(layer) for projection in self._projections):
@@ -125,16 +126,14 @@ class ServedExperts:
         first = not self.backend
         w13, w2 = (projection.read(layer) for projection in self._projections)
         options, spec = self.options, routing.spec(logits) if routing else None
-        wanted = options.backend
-        problem = posed(layer_problem(self.dtype, w13, w2, top_k, spec, options), self.arrivals[0])
+        problem = layer_problem(self.dtype, w13, w2, top_k, spec, options)
         layouts = [projection.layout for projection in self._projections]
-        if (
-            problem.wants_fp8_layout and not first and not {*layouts} & {CHECKPOINT, FP8_LAYOUT}
-        ):  # the first weights did not fit that
+        did_not_fit_fp8 = not first and not {*layouts} & {CHECKPOINT, FP8_LAYOUT}  # the first weights
+        if problem.wants_fp8_layout and did_not_fit_fp8:
             problem = dataclasses.replace(problem, precision="16bit")
-        choice = self._choose(problem, w13, w2, wanted)
+        choice = self._choose(problem, w13, w2, lora_rank)
         if first and not balancing.agree(_layouts(choice), balanced):
-            choice = self._choose(dataclasses.replace(problem, precision="16bit"), w13, w2, wanted)
+            choice = self._choose(dataclasses.replace(problem, precision="16bit"), w13, w2, lora_rank)
             choice.declined[f"{choice.backend} with fp8 activations"] = "some rank's scales do not allow it"
             balancing.insist(_layouts(choice), balanced, self._name)
         if not first and tuple(layouts) != _layouts(choice):
@@ -145,14 +144,20 @@ class ServedExperts:
         for projection, weights in zip(self._projections, choice.served, strict=True):
             projection.store(layer, weights)
         if first:
-            self.backend, self.declined, self._problem = choice.backend, choice.declined, problem
+            self.backend, self.declined = choice.backend, choice.declined
+            self._problem = posed(problem, self.arrivals[0])
             self._top_k = top_k  # the problem's is 1 if the first arrival is batched
             self._routing = routing and _mapped(routing, lambda tensor: tensor.to("meta"))
             self.warm_up(layer)
 
-    def _choose(self, problem: LayerProblem, w13: ExpertWeights, w2: ExpertWeights, wanted: str) -> _Choice:
+    def _choose(
+        self, problem: LayerProblem, w13: ExpertWeights, w2: ExpertWeights, lora_rank: int
+    ) -> _Choice:
+        """For every form of call, since none can fall back once the back end is chosen."""
+        usual, *others = (posed(problem, arrival) for arrival in self.arrivals)
+        others += [dataclasses.replace(usual, lora_rank=lora_rank)] * bool(lora_rank)
         try:
-            return dispatch.prepare_layer(problem, w13, w2, wanted)
+            return dispatch.prepare_layer(usual, w13, w2, self.options.backend, *others)
         except Declined as reason:
             cause = " (MOE_KERNELS_STRICT is set)" if strict() else ""
             raise Declined(f"{self._name}: {reason}{cause}") from None

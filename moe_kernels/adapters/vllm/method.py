@@ -111,7 +111,8 @@ class Method(FusedMoEMethodBase):
             routing = translate.routing(layer, runner.router, self._config)
         else:
             routing = self._routing and dataclasses.replace(self._routing, bias=layer.e_score_correction_bias)
-        self.served.prepare(layer, translate.slots(layer), routing, self.moe.num_experts, balanced=balanced)
+        slots, rank = translate.slots(layer), lora.expected_rank(layer, self._config)
+        self.served.prepare(layer, slots, routing, self.moe.num_experts, balanced=balanced, lora_rank=rank)
         self._routing = routing and dataclasses.replace(routing, bias=None)
         if first and routing is None:
             self._build_modular_kernel(layer)
