@@ -15,20 +15,11 @@ def ceil_power_of_2(n: int) -> int:
     return 1 << (n - 1).bit_length()
 
 
-def is_packed(tensor: torch.Tensor) -> bool:
-    return tensor.is_contiguous() and tensor.data_ptr() % 16 == 0
-
-
 def packed(tensor: torch.Tensor) -> torch.Tensor:
     """Contiguous and aligned to 16 bytes; copied only if it must be."""
-    if tensor.is_contiguous() and tensor.data_ptr() % 16 == 0:  # `is_packed`, without a call
+    if tensor.is_contiguous() and tensor.data_ptr() % 16 == 0:
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
-
-
-def overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
-    """Whether two contiguous tensors share a byte."""
-    return -second.nbytes < second.data_ptr() - first.data_ptr() < first.nbytes
 
 
 def has_values(tensor: torch.Tensor) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 from ..formats.base import CHECKPOINT
 from ..formats.fragments import FP8_LAYOUT
@@ -49,6 +50,15 @@ class Schedule:
     up_stages_in_flight: int = 0  # 0: no limit
     down_stages_in_flight: int = 0
     sweep_width: int = 0  # the weight tiles that a down which combines takes of each expert in turn
+
+    @staticmethod
+    def from_json(fields: dict[str, Any]) -> "Schedule":
+        """The inverse of `dataclasses.asdict`. Raises TypeError or KeyError for anything else."""
+        kind, up, down = Tiling if "tile_n" in fields["up"] else Gemv, fields["up"], fields["down"]
+        settings = {name: value for name, value in fields.items() if name not in ("up", "down")}
+        if not all(isinstance(n, int) for part in (up, down, settings) for n in part.values()):
+            raise TypeError(f"expected integers and switches, got {fields}")
+        return Schedule(kind(**up), kind(**down), **settings)
 
     def settings(self) -> dict[str, int]:
         return {name: value for name, value in vars(self).items() if name not in ("up", "down")}

@@ -59,6 +59,11 @@ def check_weights(name: str, weights: Projection, dtype: torch.dtype, gated: boo
         _require(whole_steps, f"it cannot apply the {rows}x{columns} block scales of {name}")
 
 
+def check_groups(problem: LayerProblem) -> None:
+    if (routing := problem.routing) and routing.groups > max(routing.top_groups, _MAX_GROUPS):
+        raise Declined(f"it routes over at most {_MAX_GROUPS} groups, not {routing.groups}")
+
+
 def check_layer(problem: LayerProblem) -> None:
     check_weights("w13", problem.w13, problem.dtype, problem.activation.gated)
     check_weights("w2", problem.w2, problem.dtype, gated=False)
@@ -71,9 +76,7 @@ def check_layer(problem: LayerProblem) -> None:
         not precision or problem.w2.experts * problem.w2.k <= _MAX_8_BIT_CHANNELS,
         f"its experts have more than its limit of {_MAX_8_BIT_CHANNELS} intermediate channels in all",
     )
-    if problem.routing is not None and problem.routing.top_groups < problem.routing.groups:
-        groups = problem.routing.groups
-        _require(groups <= _MAX_GROUPS, f"it routes over at most {_MAX_GROUPS} groups, not {groups}")
+    check_groups(problem)
     _require(
         problem.lora_rank % 8 == 0,
         f"it takes adapters whose rank is a multiple of 8, not {problem.lora_rank}",

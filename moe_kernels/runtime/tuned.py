@@ -115,7 +115,7 @@ def _read(file: Path) -> dict[str, Any] | None:
 
 
 def _setting(tokens: str, fields: Any) -> Setting | None:
-    from ..cutlass.sm90.variants import from_json
+    from ..cutlass.rules import Schedule
 
     if tokens not in _COUNTS:
         raise ValueError(f"tokens: expected a power of two up to {MAX_CHUNK_TOKENS}, got {tokens!r}")
@@ -126,7 +126,7 @@ def _setting(tokens: str, fields: Any) -> Setting | None:
         return Setting(backend)
     if backend != "cutlass":
         raise ValueError(f"schedule: the {backend} back end has none")
-    schedule = from_json(fields["schedule"])  # its kernels are looked up among those that the layer has
+    schedule = Schedule.from_json(fields["schedule"])  # its kernels are looked up among the layer's
     for name, value in schedule.settings().items():
         most = 1 if isinstance(getattr(type(schedule), name), bool) else _LARGEST_SETTING
         if not 0 <= value <= most:

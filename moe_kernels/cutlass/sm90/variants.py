@@ -8,7 +8,7 @@ from ...common.errors import Declined
 from ...spec.problems import LayerProblem
 from .. import launch
 from ..gemv import WARPS, Call, Gemv
-from ..rules import Kernels, Schedule, Tiling, tile_precision
+from ..rules import Kernels, Schedule, tile_precision
 from . import RULES
 from .kernels import legal_tilings
 
@@ -60,17 +60,6 @@ def neighbours(problem: LayerProblem, schedule: Schedule, tokens: int, sms: int)
         yield vars(RULES.schedule(problem, dataclasses.replace(kernels[0], up_gemvs=()), tokens, sms))
     else:
         yield from ({name: not on} for name, on in schedule.settings().items() if isinstance(on, bool))
-
-
-def from_json(fields: dict[str, Any]) -> Schedule:
-    """The inverse of `dataclasses.asdict`. Raises TypeError or KeyError for anything else."""
-    kind = Tiling if "tile_n" in fields["up"] else Gemv
-    switches = {name: value for name, value in fields.items() if name not in ("up", "down")}
-    if not all(
-        isinstance(n, int) for part in (fields["up"], fields["down"], switches) for n in part.values()
-    ):
-        raise TypeError(f"expected integers and switches, got {fields}")
-    return Schedule(kind(**fields["up"]), kind(**fields["down"]), **switches)
 
 
 class Pinned(launch.Layer):

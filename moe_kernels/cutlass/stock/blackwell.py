@@ -16,11 +16,11 @@ from ...spec.problems import ConversionProblem, LayerProblem, MatmulProblem, Sca
 from ...spec.projection import Projection
 from ...spec.tokens import Chosen, Grouped, Scored
 from ...spec.weights import ExpertWeights
-from .. import packing
+from .. import packing, support
 from . import blocks, chip, source
 
 _NOT_BLACKWELL = "it needs a Blackwell GPU"
-_STEPS, _MAX_GROUPS = args.enum("Fp4Step"), args.constant("kMaxGroups")
+_STEPS = args.enum("Fp4Step")
 _PLAN_BYTES, _PAIR_BYTES = 1 << 20, 32  # bounds on a plan's scratch: in all, and for each pair
 
 
@@ -98,8 +98,7 @@ def _check_layer(problem: LayerProblem) -> None:
         raise Declined("on Blackwell it takes neither batched rows nor fp8 tokens")
     if not all(_is_packed(w, (w.n * w.k // 2, w.k // 2, 1)) for w in both):
         raise Declined("on Blackwell it reads only contiguous weights in the checkpoint layout")
-    if (routing := problem.routing) and routing.groups > max(routing.top_groups, _MAX_GROUPS):
-        raise Declined(f"it routes over at most {_MAX_GROUPS} groups, not {routing.groups}")
+    support.check_groups(problem)
 
 
 def layer_kernel(problem: LayerProblem) -> Fp4Layer:
