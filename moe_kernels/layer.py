@@ -16,7 +16,7 @@ from .reference.logits import at_fixed_height
 from .runtime import dispatch, logits, ops
 from .runtime.autocast import autocast
 from .runtime.parts import Parts
-from .runtime.routers import AlwaysOn, LinearRouter, linear_of
+from .runtime.routers import AlwaysOn, LinearRouter, check_linear, linear_of
 from .runtime.runner import WORKSPACE_IN_USE, Runner
 from .runtime.state import ExpertState
 from .spec.activation import SILU, Activation
@@ -200,6 +200,7 @@ class FusedMoE(ExpertState):
         if not is_autocasting() and (matrix := linear_of(router, x.dtype)) is not None:
             self._check_width(x)
             return ops.router_logits(x, matrix, self._backend, self._options.batch_invariant)
+        check_linear(router, x.dtype)
         if type(router) is LinearRouter or ops.is_observed(x) or x.is_inference():  # the last has no version
             return self._beside(router, x)
         version, result = x._version, self._beside(router, x)

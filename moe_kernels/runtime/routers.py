@@ -6,7 +6,8 @@ import torch
 from torch import nn
 from torch.nn.functional import linear
 
-from ..common.torch_internals import is_hooked
+from ..common.checks import check_tensor
+from ..common.torch_internals import is_autocasting, is_hooked
 from ..spec.linear import Linear
 
 
@@ -44,6 +45,13 @@ class AlwaysOn(nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return x.new_zeros(*x.shape[:-1], 1)
+
+
+def check_linear(module: Any, dtype: torch.dtype) -> None:
+    """An `nn.Linear` is born in float32, and its own error for other tokens names neither side."""
+    is_plain = type(module) is nn.Linear and type(module.weight) is nn.Parameter and not is_hooked(module)
+    if is_plain and not is_autocasting():
+        check_tensor("router.weight", module.weight, (dtype,))
 
 
 def linear_of(module: Any, dtype: torch.dtype) -> Linear | None:

@@ -369,3 +369,12 @@ def test_soak_with_adapters(gpu_target, tokens):
         x.copy_(inputs[which]), ids.copy_(choices[which])
 
     assert_steady(graph, y, want, turn_to, 4000)
+
+
+def test_a_linear_router_of_another_dtype_is_refused_by_name():
+    case = TORCH.case(router=nn.Linear(128, 8))
+    x, _ = case.inputs(3)
+    with pytest.raises(ValueError, match=r"router\.weight: expected dtype bfloat16, got float32"):
+        case.layer(x)
+    with torch.autocast("cpu"), torch.no_grad():
+        assert case.layer(x).shape == x.shape
