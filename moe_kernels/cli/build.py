@@ -33,7 +33,7 @@ from ..spec.lora import MAX_RANK
 from ..spec.problems import LayerProblem, LogitsProblem
 from . import arguments, model_options
 
-_ARCHITECTURES = (80, 86, 87, 89, 90, 100, 120, 121)
+_ARCHITECTURES = sorted({*arguments.OWN_CHIPS, 87, 100})  # those two can borrow kernels
 _ANY_SMS = 1  # sources do not depend on the count
 
 
@@ -55,7 +55,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--grouped-mm", **shapes, help="grouped_mm with such weights, in --format; may be repeated")
     add("--grouped-gemm", action="store_true", help="grouped_gemm, for any sizes, in --dtype")
     add("--jax", action="store_true", help="the handler through which the installed JAX launches kernels")
-    add("--arch", type=int, choices=_ARCHITECTURES, default=90, help="compute capability (default: 90)")
+    add(
+        "--arch",
+        type=arguments.chip,
+        choices=_ARCHITECTURES,
+        default=90,
+        help="compute capability (default: 90)",
+    )
     add("--out", type=Path, required=True, metavar="DIR")
     add("--emit-source", action="store_true", help="write sources and a Makefile instead of compiling")
     add("--jobs", type=arguments.positive, help="compilers at once (default: one for each core, up to 16)")
@@ -117,9 +123,10 @@ def _is_served(
 def _own_kernels(card: chips.Capability) -> tuple[Rules, str]:
     """Those that would serve there, and what they are compiled for."""
     if reason := chips.wrong_capability(card):
-        raise ValueError(
-            "--arch: only --grouped-gemm can be built for {}{}; for the rest, ".format(*card) + reason
+        cure = (
+            "" if chips.named() else "; set the MOE_KERNELS_CHIP that it will be served with, such as sm_86"
         )
+        raise ValueError(f"--arch: the cutlass back end cannot serve there: {reason}{cure}")
     return families.RULES[chip := chips.in_use(card)], chip.arch_on(card)
 
 

@@ -20,8 +20,7 @@ from ..runtime import dispatch
 from ..spec.problems import LayerProblem, LogitsProblem
 from . import arguments, model_options
 
-_CHIPS = {f"sm_{number}": divmod(number, 10) for number in (75, 80, 86, 87, 89, 90, 100, 103, 120, 121)}
-_CARDS = {"a100": "sm_80", "l40s": "sm_89", "h100": "sm_90", "h200": "sm_90", "b200": "sm_100"}
+_CHIPS = sorted({*arguments.OWN_CHIPS, 75, 87, 100, 103})
 _SLOWER, _UNSERVED = 3, 4  # 1 is any error, and 2 is argparse's
 
 
@@ -36,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="moe_kernels",
         help="that loads it",
     )
-    add("--chip", type=str.lower, choices=[*_CHIPS, *_CARDS], default="sm_90", help="default: sm_90")
+    add("--chip", type=arguments.chip, choices=_CHIPS, default=90, help="also as sm_80 or a100 (default: 90)")
     add("--tp", type=arguments.positive, default=1, help="ranks that split the intermediate width")
     add("--ep", type=arguments.positive, default=1, help="ranks that split the experts")
     model_options.add_all_to_all(parser)
@@ -50,21 +49,21 @@ def _shape(problem: LayerProblem) -> dict[str, Any]:
     return {**shape, "tokens": tokens} if tokens else shape
 
 
-def _router(problems: Sequence[LogitsProblem], chip: str, backend: str) -> str | None:
+def _router(problems: Sequence[LogitsProblem], chip: chips.Capability, backend: str) -> str | None:
     """The back end of its GEMM, beside a layer on this one."""
     if not problems:
         return None
     request = dispatch.or_slower(backend)
-    return dispatch.first(request, LogitsProblem, _CHIPS[chip], lambda _, f: f.check(problems[0])).backend
+    return dispatch.first(request, LogitsProblem, chip, lambda _, f: f.check(problems[0])).backend
 
 
-def _shared_expert(problems: Sequence[LayerProblem], chip: str, backend: str) -> str | None:
+def _shared_expert(problems: Sequence[LayerProblem], chip: chips.Capability, backend: str) -> str | None:
     """Whether the routed experts' kernels take it along."""
     if not (whole := [problem for problem in problems if problem.shared]):
         return None
     if backend != "cutlass":
         return f"apart: the {backend} kernels do not take it along"
-    family = families.own(_CHIPS[chip])
+    family = families.own(chip)
     try:
         for problem in whole:
             family.check(family.laid_out(problem))
@@ -73,14 +72,14 @@ def _shared_expert(problems: Sequence[LayerProblem], chip: str, backend: str) ->
     return "fused"
 
 
-def _entry(foreseen: Forecast, chip: str, request: str) -> dict[str, Any]:
+def _entry(foreseen: Forecast, chip: chips.Capability, request: str) -> dict[str, Any]:
     """Where ranks differ, the slowest back end counts."""
     entry: dict[str, Any] = {"format": foreseen.format, "backend": None, "activation_precision": None}
     entry |= {"shapes": [], "declined": {}, "refusal": foreseen.refusal, "notes": list(foreseen.notes)}
     entry |= {"router": None, "shared_expert": None}
     routed = [dataclasses.replace(problem, shared=None) for problem in foreseen.problems]
     try:
-        choices = [dispatch.foresee(each, _CHIPS[chip], request) for each in routed]
+        choices = [dispatch.foresee(each, chip, request) for each in routed]
     except Declined as reason:  # by the one that MOE_KERNELS_BACKEND names
         return entry | {"refusal": str(reason)}
     if not choices:
@@ -90,13 +89,11 @@ def _entry(foreseen: Forecast, chip: str, request: str) -> dict[str, Any]:
     entry |= {"backend": slowest.backend, "declined": slowest.declined, "shapes": list(map(dict, shapes))}
     entry["router"] = _router(foreseen.routers, chip, slowest.backend)
     entry["shared_expert"] = _shared_expert(foreseen.problems, chip, slowest.backend)
-    served = (
-        chips.in_use(_CHIPS[chip]).limited(slowest.served) if slowest.backend == "cutlass" else slowest.served
-    )
-    return entry | {"activation_precision": served.precision}
+    features = chips.in_use(chip).features if slowest.backend == "cutlass" else chip
+    return entry | {"activation_precision": chips.precision_on(features, slowest.served.precision)}
 
 
-def _groups(forecasts: Sequence[Forecast], chip: str, request: str) -> list[dict[str, Any]]:
+def _groups(forecasts: Sequence[Forecast], chip: chips.Capability, request: str) -> list[dict[str, Any]]:
     """One for all layers of which there is the same to say."""
     groups: dict[str, dict[str, Any]] = {}
     for each in forecasts:
@@ -137,14 +134,13 @@ def _print(report: dict[str, Any]) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    chip = _CARDS.get(args.chip, args.chip)
-    deployment = Deployment(
-        args.tp, args.ep, capability=_CHIPS[chip], all_to_all=model_options.all_to_all(args)
-    )
+    chip = divmod(args.chip, 10)
+    deployment = Deployment(args.tp, args.ep, capability=chip, all_to_all=model_options.all_to_all(args))
     request = speed.request() if args.framework in forecast.SERVERS else dispatch.resolve("auto")
     groups = _groups(forecast.of_model(args.model, args.revision, args.framework, deployment), chip, request)
     backends = [entry["backend"] for entry in groups for _ in entry["layers"]]
-    report = {"model": args.model, "framework": args.framework, "chip": chip, "tp": args.tp, "ep": args.ep}
+    report = {"model": args.model, "framework": args.framework, "chip": f"sm_{args.chip}"}
+    report |= {"tp": args.tp, "ep": args.ep}
     report |= {"served": len(backends) - backends.count(None), "total": len(backends), "groups": groups}
     print(json.dumps(report, indent=1)) if args.json else _print(report)
     return _UNSERVED if None in backends else _SLOWER * (set(backends) != {dispatch.BACKENDS[0]})

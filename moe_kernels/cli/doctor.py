@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--backend", nargs="+", choices=BACKENDS, default=BACKENDS, help="check only these")
     add("--format", nargs="+", choices=measure.FORMATS, default=measure.FORMATS, help="check only these")
-    add("--device", type=arguments.device, default="auto", help="cpu, cuda or cuda:N")
+    arguments.add_device(parser)
     add("--timeout", type=arguments.positive, default=600, metavar="SECONDS", help="for each child process")
     add("--json", action="store_true", help="print one JSON object")
 

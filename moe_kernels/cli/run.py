@@ -21,6 +21,7 @@ from ..common.checks import dtype_name
 from ..layer import FusedMoE
 from ..measure.floor import rounds_to_8_bits
 from ..runtime.dispatch import BACKENDS
+from ..runtime.seeded import error_bound
 from ..spec.routing import Routing
 from ..spec.weights import ExpertWeights
 from . import arguments, machine, model_options
@@ -36,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     model_options.add_precision(parser)
     add("--tokens", type=arguments.token_counts, metavar="N,N,...", help="the batch sizes to run")
     add("--backend", choices=("auto", *BACKENDS), default="auto")
-    add("--device", type=arguments.device, default="auto", help="cpu, cuda or cuda:N")
+    arguments.add_device(parser)
     add("--json", action="store_true", help="print one JSON object, with all that a report of a result needs")
 
 
@@ -155,11 +156,11 @@ def run(args: argparse.Namespace) -> int:
         if not args.json:
             _print_row(rows[-1])
     worst = max(row["error"] for row in rows)
-    bound = measure.error_bound(fp8=rounds_to_8_bits(layer))
+    runner = layer._runner(*layer._usual_call(layer._current()))
+    bound = error_bound(runner.problem, runner.choice.served)
     if args.json:
-        rows = [
-            row if math.isfinite(row["error"]) else row | {"error": None} for row in rows
-        ]  # JSON has no inf
+        # JSON has no infinity.
+        rows = [row if math.isfinite(row["error"]) else row | {"error": None} for row in rows]
         results = {"backend": layer.backend, "error_bound": bound, "results": rows, "ok": worst <= bound}
         print(json.dumps({"version": JSON_VERSION, **machine.facts(), **setting, **results}, indent=2))
     else:

@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--tokens", type=arguments.token_counts, default=TOKENS, metavar="N,N,...", help="default: 1 to 8192")
     add("--backend", choices=("auto", *dispatch.BACKENDS), default="auto", help="try no other")
-    add("--device", type=arguments.device, default="auto", help="cpu, cuda or cuda:N")
+    arguments.add_device(parser)
     add("--timeout", type=float, default=120, help="seconds until a candidate counts as hung (default: 120)")
 
 

@@ -13,6 +13,11 @@ Place = torch.device | Capability  # the second is that of a GPU that need not b
 _FP8_MMA, _WGMMA = (8, 9), (9, 0)
 
 
+def precision_on(capability: Capability, precision: str) -> str:
+    """Activations stay in 16 bits unless it multiplies the type that they may be rounded to."""
+    return precision if capability >= _FP8_MMA or PRECISIONS[precision] != "fp8" else "16bit"
+
+
 @dataclass(frozen=True)
 class Chip:
     capability: Capability
@@ -42,10 +47,8 @@ class Chip:
         return "{}{}".format(*card) + "a" * self.has_wgmma
 
     def limited(self, problem: LayerProblem) -> LayerProblem:
-        """Activations stay in 16 bits unless it multiplies the type that they may be rounded to."""
-        keeps = self.has_fp8 or PRECISIONS[problem.precision] != "fp8"
         shared = problem.shared and self.limited(problem.shared)
-        return replace(problem, precision=problem.precision if keeps else "16bit", shared=shared)
+        return replace(problem, precision=precision_on(self.features, problem.precision), shared=shared)
 
 
 HOPPER = Chip((9, 0), _WGMMA, 228, 132)

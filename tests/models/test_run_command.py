@@ -43,6 +43,12 @@ def test_json_has_the_machine_the_layer_and_each_result(capsys):
         assert min(row["seconds"], row["pytorch_seconds"], row["floor_seconds"]) > 0
 
 
+def test_the_bound_allows_for_a_kernel_that_rounds_to_fp4(capsys, monkeypatch):
+    monkeypatch.setattr("moe_kernels.reference.experts.Layer.rounds_to_fp4", True, raising=False)
+    assert main(["run", "--tokens", "1", "--device", "cpu", "--format", "nvfp4", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["error_bound"] == 0.25
+
+
 def test_a_result_that_is_not_finite_is_still_json(capsys, monkeypatch):
     monkeypatch.setattr(FusedMoE, "forward", lambda _, x, logits: torch.full_like(x, torch.nan))
     assert main(["run", "--tokens", "1", "--device", "cpu", "--json"]) == 1

@@ -273,7 +273,7 @@ def test_the_foreseen_layout_is_the_packed_one(format):
         ([], "nothing to build"),
         (SHAPE[:2], "needs --top-k"),
         (["model", *SHAPE], "not both"),
-        ([*SHAPE, "--arch", "100"], "only --grouped-gemm"),
+        ([*SHAPE, "--arch", "100"], "capability 10.0; set the MOE_KERNELS_CHIP"),
         (["--shape", "8,128,100", "--top-k", "2"], "multiples of 8"),
         (["--shape", "8,128,128", "--top-k", "9"], "top_k"),
         ([*SHAPE, "--lora-rank", "12"], "multiple of 8"),

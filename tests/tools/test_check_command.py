@@ -85,6 +85,20 @@ def test_the_router_and_the_shared_expert(check, arguments, changes, said):
     assert re.search(said, check(*arguments, **shared | changes)[1])
 
 
+@pytest.mark.parametrize(
+    ("chip", "backend", "precision"),
+    [
+        ("80", "auto", "16bit"),
+        ("a100", "triton", "16bit"),
+        ("SM_87", "auto", "16bit"),
+        ("89", "triton", "fp8"),
+    ],
+)
+def test_activations_are_fp8_only_where_the_chip_has_that(check, chip, backend, precision, monkeypatch):
+    monkeypatch.setenv("MOE_KERNELS_BACKEND", backend)
+    assert f"activations down to {precision}" in check("--chip", chip, quantization_config=FP8)[1]
+
+
 def test_a_layer_that_cannot_be_read_is_not_served(check):
     layers = {f"model.layers.{n}.mlp.experts": {"quant_algo": a} for n, a in enumerate(["NVFP4", "W3A3"])}
     with pytest.warns(UserWarning, match="W3A3"):
