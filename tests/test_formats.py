@@ -62,6 +62,13 @@ def test_fragments_unpack_to_the_checkpoint(format, k, for_fp8, interleaved, dev
 
 
 @pytest.mark.parametrize("format", oracle.GROUPED)
+def test_fragments_unpack_from_any_strides(format):
+    weights = oracle.random_weights(format, 3, 44, 160)
+    turned = repack(weights).map(lambda t: t.mT.contiguous().mT if t.dim() == 4 else t)
+    assert torch.equal(turned.dequantize(), weights.dequantize())
+
+
+@pytest.mark.parametrize("format", oracle.GROUPED)
 def test_unpacking_neither_copies_from_the_host_nor_waits_as_a_cuda_graph_demands(format):
     class OnTheDevice(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):

@@ -148,7 +148,8 @@ class Fragments:
         blocks, group = tensors["data"], self.group or k // tensors["scale"].shape[2]
         dtypes = {name: packed_dtype(tensors[name]) for name in _GROUP_TENSORS if name in tensors}
         dtypes, span = dtypes or {"scale": torch.uint8}, self.span(k, group)
-        _move_bits(words := _words(blocks).clone(), self.places, range(32))
+        words = _words(blocks).clone(memory_format=torch.contiguous_format)
+        _move_bits(words, self.places, range(32))
         runs = words.unflatten(-1, (-1, self.run)).movedim(-4, -2)
         rows = {"data": _to_rows(runs.flatten(4), n, k * ROW_BYTES // self.columns)}
         fields = self._fields(blocks, span, [dtype.itemsize for dtype in dtypes.values()])
