@@ -91,7 +91,7 @@ def _problems(
     return problems, inventory.routed_problems(usual, **options)
 
 
-def _with_adapters(problems: list[LayerProblem], ranks: Sequence[int]) -> list[LayerProblem]:
+def with_adapters(problems: list[LayerProblem], ranks: Sequence[int]) -> list[LayerProblem]:
     plain = [problem for problem in problems if problem.arrival == PLAIN]
     return problems + [dataclasses.replace(problem, lora_rank=rank) for rank in ranks for problem in plain]
 
@@ -134,7 +134,7 @@ def _layer_units(
     model: ModelDescription, server: str | None, deployment: Deployment, ranks: Sequence[int]
 ) -> Iterator[Unit]:
     rules, arch = _own_kernels(deployment.capability)
-    problems, essential = (_with_adapters(each, ranks) for each in _problems(model, server, deployment))
+    problems, essential = (with_adapters(each, ranks) for each in _problems(model, server, deployment))
     if server is None:
         problems += inventory.shared_problems(model, deployment.batch_invariant)
     for posed in dict.fromkeys(problems):

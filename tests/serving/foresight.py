@@ -15,6 +15,7 @@ from expert_checkpoints import EXPERTS, HIDDEN, TOP_K, compressed_tensors_config
 from moe_kernels.adapters import forecast
 from moe_kernels.adapters.deployment import Deployment
 from moe_kernels.checkpoint import describe, inventory
+from moe_kernels.cli.build import with_adapters
 from moe_kernels.cutlass import launch, sm90
 from moe_kernels.formats.base import CHECKPOINT
 from moe_kernels.runtime import dispatch
@@ -74,20 +75,21 @@ def _source(problem):
     return f"{problem.arrival}\n{launch.LayerPacker(sm90.RULES, laid_out, 132).source}"
 
 
-def _built(model, server, sizes):
+def _built(model, server, *, lora_ranks=(), **sizes):
     forecasts = forecast.of_description(model, server, Deployment(**sizes))
-    return forecasts, [_source(problem) for each in forecasts for problem in each.problems]
+    problems = with_adapters([problem for each in forecasts for problem in each.problems], lora_ranks)
+    return forecasts, list(map(_source, problems))
 
 
 def unused(asked, model, server, **sizes):
     """How many libraries are built that nothing asked for."""
-    return len(set(_built(model, server, sizes)[1]) - set(map(_source, asked)))
+    return len(set(_built(model, server, **sizes)[1]) - set(map(_source, asked)))
 
 
 def unforeseen(asked, model, server, **sizes):
     """The lines in which a source that was asked for differs from the nearest of those that are built."""
     assert asked
-    forecasts, sources = _built(model, server, sizes)
+    forecasts, sources = _built(model, server, **sizes)
     if not (built := [source.splitlines() for source in sources]):
         return [each.refusal for each in forecasts]
     differences = []

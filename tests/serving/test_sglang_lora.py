@@ -173,6 +173,14 @@ def test_a_graph_follows_the_adapters():
     check(server, checkpoint, [small, None], [150, 50])
 
 
+@pytest.mark.parametrize("kind", ["bf16", "fp8-block"])
+def test_the_kernels_for_adapters_can_be_built_ahead_of_time(kind):
+    with foresight.recording() as asked:
+        served(checkpoint := Checkpoint(kind))
+    assert any(problem.lora_rank for problem in asked)
+    assert foresight.unforeseen(asked, foresight.model_of(checkpoint), "sglang", lora_ranks=[RANK]) == []
+
+
 @pytest.mark.parametrize("targets", [["q_proj", "o_proj"], ["down_proj"]])
 def test_nothing_is_built_for_adapters_that_cannot_reach_the_experts(targets, caplog):
     sglang_lora.start(lora_target_modules=targets)

@@ -102,6 +102,15 @@ def test_adapters_outlast_a_reload(mode, monkeypatch):
 
 
 @on_the_cpu
+@both_paths
+def test_the_kernels_for_adapters_can_be_built_ahead_of_time(fused):
+    with foresight.recording() as asked:
+        serving(checkpoint := Checkpoint("bf16"), fused)
+    (rank,) = {problem.lora_rank for problem in asked} - {0}
+    assert foresight.unforeseen(asked, foresight.model_of(checkpoint), "vllm", lora_ranks=[rank]) == []
+
+
+@on_the_cpu
 def test_nothing_is_built_where_no_adapter_can_touch_the_experts(monkeypatch):
     always_faster(monkeypatch)
     config = with_lora(engine_config(), target_modules=["down_proj"], fully_sharded_loras=True)
