@@ -107,7 +107,7 @@ def test_sglang_itself_cannot_load_the_zero_points_of_compressed_tensors():
         sglang_rig._fill(build(checkpoint), checkpoint)
 
 
-@pytest.mark.parametrize(("kind", "format"), [("awq", "int4"), ("modelopt-nvfp4", "nvfp4")])
+@pytest.mark.parametrize(("kind", "format"), [("awq", "int4"), ("mxfp4", "mxfp4")])
 def test_a_loader_of_processed_weights_keeps_sglangs_method(kind, format, monkeypatch):
     monkeypatch.delenv("MOE_KERNELS_BACKEND", raising=False)
     sglang_rig.start(load_format="sharded_state")
