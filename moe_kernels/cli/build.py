@@ -55,13 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--grouped-mm", **shapes, help="grouped_mm with such weights, in --format; may be repeated")
     add("--grouped-gemm", action="store_true", help="grouped_gemm, for any sizes, in --dtype")
     add("--jax", action="store_true", help="the handler through which the installed JAX launches kernels")
-    add(
-        "--arch",
-        type=arguments.chip,
-        choices=_ARCHITECTURES,
-        default=90,
-        help="compute capability (default: 90)",
-    )
+    add("--arch", type=arguments.chip, choices=_ARCHITECTURES, default=90, help="the card (default: 90)")
     add("--out", type=Path, required=True, metavar="DIR")
     add("--emit-source", action="store_true", help="write sources and a Makefile instead of compiling")
     add("--jobs", type=arguments.positive, help="compilers at once (default: one for each core, up to 16)")
@@ -123,9 +117,7 @@ def _is_served(
 def _own_kernels(card: chips.Capability) -> tuple[Rules, str]:
     """Those that would serve there, and what they are compiled for."""
     if reason := chips.wrong_capability(card):
-        cure = (
-            "" if chips.named() else "; set the MOE_KERNELS_CHIP that it will be served with, such as sm_86"
-        )
+        cure = "" if chips.named() else "; set the MOE_KERNELS_CHIP that will serve it, such as sm_86"
         raise ValueError(f"--arch: the cutlass back end cannot serve there: {reason}{cure}")
     return families.RULES[chip := chips.in_use(card)], chip.arch_on(card)
 

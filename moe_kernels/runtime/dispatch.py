@@ -220,6 +220,12 @@ def prepare_layer(
     return choice
 
 
+def _has_other_layers(backend: str, family: Family, device: torch.device) -> bool:
+    """Whether another of its families serves layers there, and may want another layout."""
+    others = (each for each in _families(backend, device) if each is not family)
+    return any(LayerProblem in each.kernels and not each.wrong_chip(device) for each in others)
+
+
 def prepare_weights(weights: ExpertWeights, backend: str, precision: str | None) -> ExpertWeights:
     """The options are as the user gave them."""
     check_choice("activation_precision", precision, (None, *PRECISIONS))
@@ -227,10 +233,9 @@ def prepare_weights(weights: ExpertWeights, backend: str, precision: str | None)
     request, device = resolve(backend), plain.device
 
     def ask(backend: str, family: Family) -> ExpertWeights:
-        if family.precision and not family.precision == precision == traits(plain.format).low_precision:
-            others = (each for each in _families(backend, device) if each is not family)
-            if any(LayerProblem in each.kernels and not each.wrong_chip(device) for each in others):
-                raise Declined(f"it takes only weights for activation_precision={family.precision!r}")
+        is_its_kind = family.precision == precision == traits(plain.format).low_precision
+        if family.precision and not is_its_kind and _has_other_layers(backend, family, device):
+            raise Declined(f"it takes only weights for activation_precision={family.precision!r}")
         if request == "auto" and family.foresee(plain.spec(), for_fp8).layout != CHECKPOINT:
             family.check_tools(device)  # or else the next back end would have to unpack them
         return family.prepare(plain, for_fp8)
