@@ -66,7 +66,7 @@ def raising(error):
 @pytest.mark.parametrize(
     ("fault", "cause"),
     [
-        (lambda out: out.mul_(1.055), "a row is 5"),
+        (lambda out: out[1:].mul_(1.05), "a row is 5"),
         (lambda out: out[-1].zero_(), "it is wrong"),
         (lambda out: out[32:, 0].fill_(torch.nan), "a row is nan"),
         (raising(RuntimeError("out of resources\nand more")), "(RuntimeError: out of resources)"),
