@@ -119,7 +119,7 @@ def _own_kernels(card: chips.Capability) -> tuple[Rules, str]:
     if reason := chips.wrong_capability(card):
         cure = "" if chips.named() else "; set the MOE_KERNELS_CHIP that will serve it, such as sm_86"
         raise ValueError(f"--arch: the cutlass back end cannot serve there: {reason}{cure}")
-    return families.RULES[chip := chips.in_use(card)], chip.arch_on(card)
+    return families.RULES[chips.in_use(card)], chips.arch_in_use(card)
 
 
 def _layer_units(

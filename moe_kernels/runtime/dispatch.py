@@ -153,7 +153,7 @@ def untuned_kernel(problem: Any, backend: str) -> Any:
 
 
 def _tuned(problem: Any, request: str, backend: str, family: Family) -> Any:
-    if backend == "triton" and (plain := unpacking.unpacked(problem)) != problem:
+    if family.unpacks and (plain := unpacking.unpacked(problem)) != problem:
         served = unpacking.Unpacking(_build(plain, family))
         _warn_once(unpacking.WARNING)
         return served

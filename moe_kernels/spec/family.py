@@ -39,6 +39,7 @@ class Family:
     check_tools: Callable[[torch.device], None] = lambda device: None  # that any kernel at all can be had
     takes_shared: bool = False  # whether its layer's kernels know of `LayerProblem.shared`,
     takes_lora: bool = False  # and of `lora_rank`
+    unpacks: bool = False  # whether a call on repacked weights, which its kernels decline, unpacks them first
     precision: str | None = None  # the only `activation_precision` that its layers serve, if there is one
     # From the checkpoint layout, and whether it is for fp8 activations. `foresee` tells what that will give.
     prepare: Callable[[ExpertWeights, bool], ExpertWeights] = lambda weights, for_fp8: weights

@@ -32,4 +32,5 @@ FAMILY = Family(
     wrong_capability=wrong_capability,
     check=_check,
     takes_lora=True,
+    unpacks=True,
 )

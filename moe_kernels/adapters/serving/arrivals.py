@@ -2,11 +2,9 @@
 
 import dataclasses
 
+from ...cutlass.chips import Capability, precision_on
 from ...spec.arrival import FP8_GROUP, Arrival
 from ...spec.problems import LayerProblem, default_precision, input_precision
-from .speed import Capability
-
-_FIRST_WITH_FP8 = (8, 9)  # earlier GPUs keep 16-bit activations
 
 
 def wants_fp8(format: str, precision: str | None, hidden: int, capability: Capability | None) -> bool:
@@ -14,8 +12,10 @@ def wants_fp8(format: str, precision: str | None, hidden: int, capability: Capab
 
     It must not depend on the weights' values, since all ranks have to give the same answer.
     """
-    is_rounded = input_precision(precision or default_precision(format), format) == "fp8"
-    return is_rounded and hidden % FP8_GROUP == 0 and (capability is None or capability >= _FIRST_WITH_FP8)
+    precision = precision or default_precision(format)
+    if capability is not None:
+        precision = precision_on(capability, precision)
+    return input_precision(precision, format) == "fp8" and hidden % FP8_GROUP == 0
 
 
 def arrival(batched: bool, in_fp8: bool) -> Arrival:

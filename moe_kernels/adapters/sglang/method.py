@@ -131,8 +131,7 @@ class Method(FusedMoEMethodBase):
             hand_back(layer, reason)
             layer.quant_method.process_weights_after_loading(layer)
         else:
-            experts, rank = layer.num_experts, self.lora_rank
-            self.served.prepare(layer, top_k, recipe, experts, balanced=balanced, lora_rank=rank)
+            self.served.prepare(layer, top_k, recipe, layer.num_experts, balanced=balanced)
             if first:
                 all_to_all.connect(self._all_to_all, layer, self.served)
             if recipe is not None and self.top_k_config is not None:  # the layer can no longer go back
