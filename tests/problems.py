@@ -6,10 +6,15 @@ import oracle
 import torch
 
 from moe_kernels import Activation, Routing
+from moe_kernels.cutlass.gpu import Gpu
 from moe_kernels.spec.arrival import Arrival
 from moe_kernels.spec.problems import LayerProblem, MatmulProblem
 
 GPU = torch.device("cuda", 0)
+H100 = Gpu("NVIDIA H100 80GB HBM3", 132, 1980000, 2619000, 5120, 50 << 20)
+H200 = Gpu("NVIDIA H200", 132, 1980000, 3201000, 6016, 60 << 20)
+A100 = Gpu("NVIDIA A100-SXM4-80GB", 108, 1410000, 1593000, 5120, 40 << 20)
+RTX_4090 = Gpu("NVIDIA GeForce RTX 4090", 128, 2520000, 10501000, 384, 72 << 20)
 SILU, IDENTITY = Activation("silu"), Activation("identity", gated=False)
 
 

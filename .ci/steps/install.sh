@@ -22,7 +22,7 @@ from moe_kernels.jit import build
 assert build.CSRC.is_relative_to(Path.cwd() / "site"), build.CSRC
 if shutil.which("nvcc"):
     problem = problems.layer("dense", 8, 256, 256, 2)
-    print("built", build.library_for(launch.LayerPacker(sm90.RULES, problem, 132).source).name)
+    print("built", build.library_for(launch.LayerPacker(sm90.RULES, problem, problems.H100).source).name)
 else:
     print("no nvcc: no kernel was compiled")
 PYTHON

@@ -79,7 +79,6 @@ CASES = {
     "qwen3-30b/nvfp4": Case("nvfp4", 128, 8, 2048, 768),
     "deepseek-v3-tp8/nvfp4": Case("nvfp4", 256, 8, 7168, 256, "deepseek"),
     "gpt-oss-120b/mxfp4": Case("mxfp4", 128, 4, 2880, 2880, "gpt-oss"),
-    # No rule that chooses a kernel was measured on the "others" or the "other-formats".
     "qwen1.5-moe/bf16": Case("bf16", 60, 4, 2048, 1408, set="others"),
     "glm-4.5-air/fp8-block": Case("fp8-block", 128, 8, 4096, 1408, set="others"),
     "qwen3-next/fp8-block": Case("fp8-block", 512, 10, 2048, 512, set="others"),
@@ -91,6 +90,7 @@ CASES = {
     "minimax-m3-tp8/mxfp8": Case("mxfp8", 128, 4, 6144, 384, "minimax", "formats"),
     "deepseek-v4-flash/mxfp4-fp8": Case("mxfp4-fp8", 256, 6, 4096, 2048, "deepseek-v4", "formats"),
     "deepseek-v3-tp8/int4-g128-fp8": Case("int4-g128-fp8", 256, 8, 7168, 256, "deepseek", "formats"),
+    # Nothing that chooses a kernel was fitted to the "other-formats".
     "mixtral-tp2/int4-g128-zp": Case("int4-g128-zp", 8, 2, 4096, 7168, set="other-formats"),
     "qwen3-235b-tp4/int4-g32": Case("int4-g32", 128, 8, 4096, 384, set="other-formats"),
     "qwen3.5-35b/int8-channel": Case("int8-channel", 256, 8, 2048, 512, set="other-formats"),

@@ -8,6 +8,7 @@
 
 #include <cfloat>
 #include <cute/arch/copy_sm75.hpp>
+#include <cute/arch/copy_sm80.hpp>
 #include <cute/arch/copy_sm90_desc.hpp>
 #include <cute/arch/mma_sm80.hpp>
 #include <type_traits>
@@ -64,6 +65,11 @@ MOE_DEVICE int load_acquire(const int* address) {
   int value;
   asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(address) : "memory");
   return value;
+}
+
+// Releases what this thread has written, or has seen written.
+MOE_DEVICE void add_to_count(int* counter, int count) {
+  asm volatile("red.release.gpu.global.add.s32 [%0], %1;" ::"l"(counter), "r"(count) : "memory");
 }
 
 // Acquires what those who added to the counter had written.
@@ -173,20 +179,9 @@ MOE_DEVICE void copy_async(void* target, const void* source, bool inside = true,
         : "memory");
 }
 
-// CUTLASS has the policy's encoding only from sm_90 on.
-MOE_DEVICE uint64_t evict_first() {
-  uint64_t policy = kEvictFirst;
-  if constexpr (MOE_ARCH < 900) asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  return policy;
-}
-
-// Weights are read once: they bypass L1, and are the first to leave L2.
-MOE_DEVICE uint4 load_streaming(const uint8_t* address) {
-  uint4 v;
-  asm volatile("ld.global.nc.L1::no_allocate.L2::cache_hint.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
-               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-               : "l"(address), "l"(evict_first()));
-  return v;
+template <class Word>
+MOE_DEVICE void copy_word(const Word& from, Word& to) {
+  cute::SM80_CP_ASYNC_CACHEALWAYS<Word>::copy(from, to);
 }
 
 // To L2, by each lane for itself.

@@ -53,6 +53,15 @@ void allow_shared_memory(Kernel kernel, int bytes) {
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
 }
 
+// An SM changes its split between L1 and shared memory only when idle, so kernels that overlap must agree on
+// it.
+template <class Kernel>
+void prefer_shared_memory(Kernel kernel) {
+  if constexpr (kHasDependentLaunch)
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                               cudaSharedmemCarveoutMaxShared));
+}
+
 // The kernel may start early: see wait_for_predecessor.
 template <class... Parameters, class... Arguments>
 void launch(void (*kernel)(Parameters...), const Grid& grid, const Device& device,

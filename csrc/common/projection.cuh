@@ -35,11 +35,16 @@ struct Projection : Spec {
   static constexpr int kHalves = Spec::kGated ? 2 : 1;
   static constexpr int kRows = kHalves * Spec::kChannels;
   static constexpr bool kBlockScales = Spec::kScales == Scales::block;
+  static constexpr bool kRowScales = Spec::kScales != Scales::none && !kBlockScales,
+                        kBiased = !std::is_void_v<Bias>;
   static constexpr int kScaleColumns = ceil_div(Spec::kK, Spec::kBlockK);
 
   // Repacking puts the halves in order; their scales and biases stay as the checkpoint has them.
   static constexpr bool kLinesAlternate = Spec::kInterleaved && Format::kRowsPerLine == 1;
   static constexpr int kLines = Spec::kChannels / Format::kRowsPerLine;  // in each half
+  static constexpr int kLineBytes =
+      Format::kRowsPerLine > 1 ? Spec::kLineStride : Spec::kK * Format::kChunkBytes / Format::kChunkK;
+  static constexpr int kEightRowBytes = Format::kChunkBytes * 8 / Format::kRowsPerLine;  // of a chunk
   static constexpr int64_t kStepToNextLine = (kLinesAlternate ? 2 : 1) * Spec::kLineStride;
   static constexpr int64_t kStepToUpHalf = (kLinesAlternate ? 1 : kLines) * Spec::kLineStride;
 
@@ -72,16 +77,23 @@ struct Projection : Spec {
     }
   };
 
-  MOE_DEVICE static RowTerms row_terms(const Weights& weights, int expert, int half, int channel) {
+  MOE_DEVICE static const float& row_scale(const Weights& weights, int expert, int half, int channel) {
     const int row = checkpoint_row(half, channel);
     const float* scales = Format::kRowsPerLine > 1 ? weights.global_scale : weights.scale;
-    RowTerms terms{1.0f, {}};
-    if constexpr (Spec::kScales == Scales::tensor) terms.scale = __ldg(scales + expert);
-    if constexpr (Spec::kScales == Scales::channel) terms.scale = __ldg(scales + expert * kRows + row);
+    if constexpr (Spec::kScales == Scales::channel) return scales[expert * kRows + row];
     if constexpr (Spec::kScales == Scales::halves)
-      terms.scale = __ldg(scales + 2 * expert + (Spec::kInterleaved ? row % 2 : 2 * row >= kRows));
-    if constexpr (!std::is_void_v<Bias>)
-      terms.bias = static_cast<const Bias*>(weights.bias)[expert * kRows + row];
+      return scales[2 * expert + (Spec::kInterleaved ? row % 2 : 2 * row >= kRows)];
+    return scales[expert];
+  }
+
+  MOE_DEVICE static const Bias* bias(const Weights& weights, int expert, int half, int channel) {
+    return static_cast<const Bias*>(weights.bias) + (expert * kRows + checkpoint_row(half, channel));
+  }
+
+  MOE_DEVICE static RowTerms row_terms(const Weights& weights, int expert, int half, int channel) {
+    RowTerms terms{1.0f, {}};
+    if constexpr (kRowScales) terms.scale = __ldg(&row_scale(weights, expert, half, channel));
+    if constexpr (kBiased) terms.bias = *bias(weights, expert, half, channel);
     return terms;
   }
 

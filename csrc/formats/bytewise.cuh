@@ -23,7 +23,7 @@ struct Bytewise : Dense<Element> {
     }
   };
 
-  struct GlobalRow : Dense<Element>::GlobalRow {
+  struct StripRow : Dense<Element>::StripRow {
     MOE_DEVICE uint2 decode(int step) const {
       return {Codes::widen(word(this->values, step), 0), Codes::widen(word(this->values, step), 1)};
     }

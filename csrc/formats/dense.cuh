@@ -22,15 +22,18 @@ struct Dense {
   static constexpr bool kScalesSums =
       false;  // a chunk's sums are still to be multiplied by `SharedRow::scale`
 
-  // From global memory: four lanes load a unit, 64 bytes or kUnitK columns of a row, in runs of kRun each.
-  // `Operand` is then always `Element`.
+  // In a GEMV: four lanes read a unit, 64 bytes or kUnitK columns of a row, in runs of kRun each. `Operand`
+  // is then always `Element`.
   static constexpr int kUnitK = 32, kRun = 8;
 
-  struct GlobalRow {
+  struct StripRow {
     uint4 values;
 
-    MOE_DEVICE void load(const uint8_t* line, int unit) {
-      values = load_streaming(line + 64 * unit + lane_id() % 4 * 16);
+    // Which of eight. Neighbours in the swizzle would share their banks.
+    MOE_DEVICE static int of_lane() { return lane_id() / 8 + (lane_id() & 4); }
+    MOE_DEVICE void read(const uint8_t* eight_rows, int unit) {
+      values = reinterpret_cast<const uint4*>(
+          eight_rows)[8 * of_lane() + ((4 * unit + lane_id() % 4) ^ of_lane())];
     }
     MOE_DEVICE uint2 decode(int step) const { return {word(values, 2 * step), word(values, 2 * step + 1)}; }
   };

@@ -54,28 +54,27 @@ struct Fragments : Dense<Element> {
   static constexpr int kChunkK = 128, kChunkBytes = kChunkK / kUnitK * kBlockBytes;
   static constexpr bool kDecoded = true;
 
-  struct SharedRow {
-    Row blocks[kChunkK / kUnitK];
+  struct StripRow : Row {
+    MOE_DEVICE static int of_lane() { return lane_id() / 4; }
+    MOE_DEVICE void read(const uint8_t* eight_rows, int unit) {
+      const uint8_t* block = eight_rows + unit * kBlockBytes;
+      this->codes = reinterpret_cast<const uint4*>(block)[lane_id()];
+      this->groups = Row::groups_in(block + kCodeBytes);
+    }
+  };
 
-    MOE_DEVICE explicit SharedRow(const uint8_t* block) {
+  struct SharedRow {
+    StripRow blocks[kChunkK / kUnitK];
+
+    MOE_DEVICE explicit SharedRow(const uint8_t* eight_rows) {
 #pragma unroll
-      for (Row& row : blocks) {
-        row = {reinterpret_cast<const uint4*>(block)[lane_id()], Row::groups_in(block + kCodeBytes)};
-        block += kBlockBytes;
-      }
+      for (int i = 0; i < kChunkK / kUnitK; ++i) blocks[i].read(eight_rows, i);
     }
     MOE_DEVICE uint2 decode(int step) const {
       constexpr int kSteps = kUnitK * sizeof(Operand) / 32;
       return blocks[step / kSteps].decode(step % kSteps);
     }
     MOE_DEVICE float scale() const { return blocks[0].scale(); }
-  };
-
-  struct GlobalRow : Row {
-    MOE_DEVICE void load(const uint8_t* line, int unit) {
-      this->codes = load_streaming(line + unit * kBlockBytes + 16 * lane_id());
-      this->groups = Row::groups_in(line + unit * kBlockBytes + kCodeBytes);
-    }
   };
 };
 

@@ -5,13 +5,14 @@
 
 namespace moe {
 
-constexpr int kGemvWarps = 16;
+constexpr int kGemvWarps = 12;
+constexpr int kGemvTurns = 2;    // that a warp's ring holds
 constexpr int kGemvTokens = 8;   // the columns of an MMA
 constexpr int kGemvPairs = 127;  // they are counted in seven bits
 
-// Of a GEMV's shared memory, in bytes. It starts with the routed experts' input.
+// Of a GEMV's shared memory, in bytes. It starts with a ring for each warp, and the rest are offsets.
 struct GemvMemory {
-  int64_t partials, shared_input, shared_partials, size;
+  int64_t ring_bytes, input, partials, shared_input, shared_partials, size;
 };
 
 }  // namespace moe

@@ -147,7 +147,7 @@ struct PairDeltaLaunch {
   using Body = PairDeltas<P, Router::kLoraRank>;
   static constexpr auto kKernel = pair_delta_kernel<P, Router, kDown>;
 
-  static void load() { allow_shared_memory(kKernel, 0); }
+  static void load() { allow_shared_memory(kKernel, 0), prefer_shared_memory(kKernel); }
 
   static void run(const PairDeltaArgs& args, int tokens, const Device& device) {
     launch(kKernel, {tokens * Router::kTopK * Body::kCtas, Body::kThreads, 0, Body::kCtas}, device, args);

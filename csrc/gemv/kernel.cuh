@@ -1,7 +1,9 @@
-// The layer for a few tokens: two GEMVs that stream weights straight into registers, with no plan.
+// The layer for a few tokens: two GEMVs that stream the weights, with no plan.
 //
 // Every CTA of up routes the tokens for itself; their activations stay in shared memory.
 #pragma once
+
+#include <cutlass/arch/reg_reconfig.h>
 
 #include "shared.cuh"
 
@@ -9,17 +11,20 @@ namespace moe {
 
 // `S` is the shared expert's `GemvConfig`, or void.
 template <class C, class S>
-__global__ __launch_bounds__(C::kThreads, 1) void gemv_kernel(const __grid_constant__ GemvArgs args,
-                                                              const __grid_constant__
-                                                              typename SharedGemv<S>::Args shared_args) {
+__global__ __maxnreg__(C::kRegisters) void gemv_kernel(const __grid_constant__ GemvArgs args,
+                                                       const __grid_constant__
+                                                       typename SharedGemv<S>::Args shared_args) {
   using Round = typename C::Round;
-  extern __shared__ __align__(16) uint8_t memory[];
+  constexpr bool kLeadsPair = C::kPaired && !C::kDown;
+  extern __shared__ __align__(1024) uint8_t memory[];
   __shared__ typename SharedGemv<S>::State shared_state;
   __shared__ Choices choices;
+  __shared__ Turns<C> turns;
   __shared__ uint64_t rows_arrived;
-  const GemvInput<C> input{args, memory, &rows_arrived};
+  const GemvInput<C> input{args, memory + args.input_offset, &rows_arrived};
   const SharedGemv<S> shared(shared_args, shared_state, memory, &rows_arrived);
   const int warp = warp_id();
+  if constexpr (kLeadsPair) cutlass::arch::warpgroup_reg_alloc<C::kRegisters>();  // even if it needs fewer
   const auto find_adapted = [&] {
     if (C::kLora && warp == C::kWarps - 1)
       choices.find_adapted(args.routing.lora_ids, args.deltas ? args.tokens : 0);
@@ -33,6 +38,7 @@ __global__ __launch_bounds__(C::kThreads, 1) void gemv_kernel(const __grid_const
     find_adapted();
   }
   input.prepare(cute::max(int{C::kInputBytes}, int{SharedGemv<S>::kInputBytes}));
+  turns.prepare(args);
   shared.prepare();
   __syncthreads();
 
@@ -49,31 +55,31 @@ __global__ __launch_bounds__(C::kThreads, 1) void gemv_kernel(const __grid_const
     }
     find_adapted();
     if (publishes) shared.publish_weights(args.routing.gate);
+    if (publishes) __threadfence();  // now, while it is quick: behind the weights it takes microseconds
     shared.run();
     __syncthreads();
   }
 
-  // A shard's rounds leave no registers for it.
+  // Once, and not in each of a shard's rounds.
   if (C::kDown && C::kShard) shared.start_input(), shared.run(), shared.finish();
 
+  Ring<C> ring(args, memory, turns);
 #pragma unroll 1
   for (int first_token = 0, phase = 0;; phase ^= C::kDown) {
     const Round round(choices, first_token, args.round_pairs);
-    GemvWorker<C> worker(args, round, memory, SharedGemv<S>::kBusyCtas);
+    GemvWorker<C> worker(args, round, memory, ring, SharedGemv<S>::kBusyCtas);
     const bool busy = worker.start(warp);
-    if (busy) worker.fetch();
-    if (publishes) __threadfence(), __syncthreads();
-    release_successor();
+    if (!kLeadsPair || !busy) release_successor();  // else after its last load, which down's would hold up
     if constexpr (C::kDown) input.start(round.first_pair, round.pairs);
     if (C::kDown && !C::kShard) shared.start_input();
     if constexpr (C::kTokenScales == 0) input.wait(phase);
-    if (busy) worker.run();
+    if (busy) worker.template run<kLeadsPair>();
     if (C::kDown && !C::kShard) shared.run(), shared.finish();
     __syncthreads();
     if constexpr (C::kDown) {
       worker.store_combined(choices.adapted, [&](int token, int i) { return shared.output(token, i); });
     } else {
-      worker.prefetch_for_down();
+      if (!C::kPaired || args.tokens > 1) worker.prefetch_for_down();
       worker.store_activated(choices.adapted);
       if (first_token == 0) shared.store_activated();
     }
@@ -84,15 +90,19 @@ __global__ __launch_bounds__(C::kThreads, 1) void gemv_kernel(const __grid_const
 
 template <class C, class S>
 struct GemvLaunch {
-  static constexpr int kStaticBytes = 7 << 10;  // at most
+  static constexpr int kStaticBytes =
+      round_up(sizeof(Choices) + sizeof(Turns<C>) + sizeof(typename SharedGemv<S>::State) + 64, 1024);
 
-  static void load() { allow_shared_memory(gemv_kernel<C, S>, shared_bytes_each(1) - kStaticBytes); }
+  static void load() {
+    allow_shared_memory(gemv_kernel<C, S>, shared_bytes_each(1) - kStaticBytes);
+    prefer_shared_memory(gemv_kernel<C, S>);
+  }
 
-  static void run(GemvArgs args, GemvArgs shared, const GemvMemory& memory, const Device& device) {
-    args.partials_offset = memory.partials;
-    shared.input_offset = memory.shared_input, shared.partials_offset = memory.shared_partials;
-    launch(gemv_kernel<C, S>, {device.sms, C::kThreads, static_cast<size_t>(memory.size)}, device, args,
-           typename SharedGemv<S>::Args(shared));
+  static void run(const GemvArgs& args, const GemvArgs& shared, const GemvMemory& memory,
+                  const Device& device) {
+    const size_t bytes = std::max<int64_t>(memory.size, C::kLeastBytes);
+    launch(gemv_kernel<C, S>, {device.sms, C::kThreads, bytes}, device,
+           placed_at<C>(args, memory, memory.input, memory.partials), SharedGemv<S>::placed(shared, memory));
   }
 };
 

@@ -23,11 +23,17 @@ class SharedGemv {
   struct State {
     Choices choices;
     uint64_t rows_arrived;
+    Turns<S> turns;
   };
+
+  static Args placed(GemvArgs args, const GemvMemory& memory) {
+    return placed_at<S>(args, memory, S::kDown ? memory.shared_input : memory.input, memory.shared_partials);
+  }
 
   MOE_DEVICE SharedGemv(const GemvArgs& args, State& state, uint8_t* memory, uint64_t* routed_arrived)
       : args_(args),
         choices_(state.choices),
+        turns_(state.turns),
         memory_(memory),
         input_{args, memory + args.input_offset, S::kDown ? &state.rows_arrived : routed_arrived} {}
 
@@ -35,6 +41,7 @@ class SharedGemv {
   MOE_DEVICE void prepare() const {
     if (const uint32_t token = threadIdx.x - 256; token < args_.tokens)
       choices_.slots[token] = S::kDown ? load_slot(args_.choices->slots + token) : Slot{0};
+    turns_.prepare(args_);
     if constexpr (S::kDown) {
       input_.prepare();
     } else {
@@ -45,10 +52,10 @@ class SharedGemv {
 
   // For down, by warps that do not route.
   MOE_DEVICE void publish_weights(const SharedGate& gate) const {
-    const uint32_t token = warp_id() - kGemvTokens;
-    if (token >= args_.tokens) return;
-    const float weight = shared_weight<typename P::Element, P::kK>(gate, args_.input, token);
-    if (lane_id() == 0) args_.choices->slots[token] = {0, weight};
+    for (uint32_t token = warp_id() - kGemvTokens; token < args_.tokens; token += S::kWarps - kGemvTokens) {
+      const float weight = shared_weight<typename P::Element, P::kK>(gate, args_.input, token);
+      if (lane_id() == 0) args_.choices->slots[token] = {0, weight};
+    }
   }
 
   MOE_DEVICE void start_input() const { input_.start(0, args_.tokens); }
@@ -56,16 +63,17 @@ class SharedGemv {
   // The last warps have the least else to do. A barrier must follow.
   MOE_DEVICE void run() const {
     const Round round(choices_, 0, args_.tokens);
-    GemvWorker<S> worker(args_, round, memory_);
+    Ring<S> ring(args_, memory_, turns_);
+    GemvWorker<S> worker(args_, round, memory_, ring);
     if (!worker.start(S::kWarps - 1 - warp_id())) return;
-    worker.fetch();
     input_.wait(0);
     worker.run();
   }
 
   MOE_DEVICE void store_activated() const {
     const Round round(choices_, 0, args_.tokens);
-    GemvWorker<S>(args_, round, memory_).store_activated(0);
+    Ring<S> ring(args_, memory_, turns_);
+    GemvWorker<S>(args_, round, memory_, ring).store_activated(0);
   }
 
   // Of this CTA's i-th channel. Both downs deal their strips alike.
@@ -79,24 +87,25 @@ class SharedGemv {
  private:
   // By all CTAs together, and about as much as DRAM gives before the routing is known.
   MOE_DEVICE static void prefetch(const uint8_t* data, int64_t bytes) {
-    constexpr int kBytes = 2048;  // for each warp
+    constexpr int kBytes = 2560;  // for each warp
     const int offset = (blockIdx.x * S::kWarps + warp_id()) * kBytes;
     if (offset + kBytes <= bytes && lane_id() == 0) prefetch_once<kBytes>(data + offset);
   }
 
   const GemvArgs& args_;
   Choices& choices_;
+  Turns<S>& turns_;
   uint8_t* memory_;
   const GemvInput<S> input_;
 };
 
 template <>
 struct SharedGemv<void> {
-  struct Args {
-    Args(const GemvArgs&) {}
-  };
+  struct Args {};
   struct State {};
   static constexpr int kInputBytes = 0, kBusyCtas = 0;
+
+  static Args placed(const GemvArgs&, const GemvMemory&) { return {}; }
 
   MOE_DEVICE SharedGemv(const Args&, State&, uint8_t*, uint64_t*) {}
   MOE_DEVICE void prepare() const {}

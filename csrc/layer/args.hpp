@@ -12,7 +12,7 @@ struct Schedule {
   int64_t round_pairs;  // of GEMVs
   int64_t shared_sms;   // that up leaves to a shared expert with tiles of its own
   int64_t overlap, guess_first_tile, weights_read_once, discard_scratch;
-  int64_t up_stages_in_flight, down_stages_in_flight, sweep_width;
+  int64_t up_stages_in_flight, down_stages_in_flight, sweep_width, short_fetches;
 };
 
 struct SharedArgs {
@@ -41,7 +41,7 @@ struct MatmulArgs : Device {
   int64_t rows;
   const int* ends;
   Weights weights;
-  int64_t variant, weights_read_once;
+  int64_t variant, weights_read_once, short_fetches;
 };
 
 }  // namespace moe

@@ -77,7 +77,9 @@ struct SharedTiles {
 
   static void run(const LayerArgs& args, const Plan& plan, const int* ends, int* rows_done, uint8_t* y,
                   Scratch& scratch) {
-    TileArgs up = between_gemms<Up, Down>(ends, plan.tokens, rows_done, scratch), down = up;
+    TileArgs up = between_gemms<Up, Down>(ends, plan.tokens, rows_done, scratch);
+    up.short_fetches = args.schedule.short_fetches;
+    TileArgs down = up;
     up.weights = args.shared.w13, up.static_output_scale = args.shared.w2.input_scale;
     up.tokens = UpConfig::kQuantized ? plan.quantized : args.x, up.token_scales = {plan.token_scale};
     launch_tiles<UpConfig>(up, args);
@@ -209,7 +211,7 @@ struct Layer {
     auto* progress = reinterpret_cast<Progress*>(plan.progress);
     const bool overlap = kHasDependentLaunch && schedule.overlap;  // other chips' tiles count no rows
     TileArgs up = between_gemms<Up, Down>(plan.ends, rows, overlap ? progress->rows_done : nullptr, scratch);
-    up.weights_read_once = schedule.weights_read_once;
+    up.weights_read_once = schedule.weights_read_once, up.short_fetches = schedule.short_fetches;
     TileArgs down = up;
     if constexpr (Router::kBatched)
       Route::run(plan, args.batches, args.x, args.w13.input_scale, args);

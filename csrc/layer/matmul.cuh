@@ -14,6 +14,7 @@ struct Matmul {
     TileArgs gemm{};
     gemm.weights = args.weights, gemm.ends = args.ends, gemm.rows = args.rows;
     gemm.tokens = args.a, gemm.output = args.out, gemm.weights_read_once = args.weights_read_once;
+    gemm.short_fetches = args.short_fetches;
     Gemm::run(args.variant, gemm, args);
   }
 };

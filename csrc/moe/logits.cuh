@@ -1,7 +1,6 @@
 // The router's GEMM for a few tokens, straight from global memory: all that counts is its latency.
 //
-// Shared memory here would come out of the L1 of the GEMVs that follow: the split changes only on an idle
-// GPU. A CTA has `side` weight rows by as many tokens, and all of K. A small side spreads the loads over more
+// A CTA has `side` weight rows by as many tokens, and all of K. A small side spreads the loads over more
 // SMs, and the MMA's other rows and columns then take further parts of K, so its diagonal blocks are what
 // counts.
 #pragma once
@@ -119,7 +118,7 @@ template <class Element, class Weight, int kExperts, int kK>
 struct LogitsGemv {
   static constexpr auto kKernel = logits_gemv_kernel<Element, Weight, kExperts, kK>;
 
-  static void load() { allow_shared_memory(kKernel, 0); }
+  static void load() { allow_shared_memory(kKernel, 0), prefer_shared_memory(kKernel); }
 
   static void run(const LogitsArgs& args) {
     launch(kKernel, {ceil_div(kExperts, args.side) * ceil_div(args.tokens, args.side), 32 * kLogitsWarps},

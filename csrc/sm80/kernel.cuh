@@ -17,25 +17,31 @@ struct RingEpilogue : Epilogue<C> {
   MOE_DEVICE void store(const Tile& tile, int stage, typename C::Sums& sums) {
     this->shared.scales[stage].apply_tokens(sums);
     Base::complete(tile, sums);
-    this->pass.index = stage;
 #pragma unroll
     for (int first = 0; first < C::kTileN; first += C::kBoxTokens) {
       if (first >= tile.rows) break;
       __syncthreads();
-      Base::stage_boxes(sums, first);
+      Base::stage_boxes(stage, sums, first);
       if constexpr (C::kQuantizeOutput)
-        Base::quantize_out(tile, first);
+        Base::template quantize_out<1>(stage, tile, first);
       else
-        copy_out(tile, first);
+        copy_out(stage, tile, first);
     }
   }
 
-  MOE_DEVICE void copy_out(const Tile& tile, int first) const {
+  // Each consumer's threads store its boxes, eight lanes to a row.
+  MOE_DEVICE void copy_out(int stage, const Tile& tile, int first) const {
     __syncthreads();
+    const int chunk = lane_id() % 8, rows = min(tile.rows - first, C::kBoxTokens);
 #pragma unroll
-    for (int atom = 0; atom < C::kOutputAtoms; ++atom)
-      Base::store_box(atom, Base::first_output_row(tile) + first, min(tile.rows - first, C::kBoxTokens),
-                      C::first_channel(tile, atom) + Base::consumer() * C::kAtomRows);
+    for (int atom = 0; atom < C::kOutputAtoms; ++atom) {
+      const int channel = C::first_channel(tile, atom) + Base::consumer() * C::kAtomRows + 8 * chunk;
+      if (channel >= C::P::kChannels) continue;
+#pragma unroll 1
+      for (int token = this->warp % 4 * 4 + lane_id() / 8; token < rows; token += 16)
+        *Base::output_at(Base::first_output_row(tile) + first + token, channel) =
+            Base::staged(stage, Base::consumer(), atom, token, chunk);
+    }
   }
 };
 
@@ -59,7 +65,7 @@ __global__ void __launch_bounds__(C::kThreads, C::kCtasPerSm)
   auto& shared = *static_cast<typename C::Shared*>(
       __cvta_shared_to_generic(__shfl_sync(kAllLanes, cute::cast_smem_ptr_to_uint(tile_memory), 0)));
   const int warp = warp_id();
-  RingEpilogue<C> epilogue{{args, shared, warp}};
+  RingEpilogue<C> epilogue{{{args, shared}, warp}};
   if constexpr (C::kLora) epilogue.adapts = args.deltas && __ldcg(args.any_adapter);
 
   Loader<C> loader(args, shared, warp);

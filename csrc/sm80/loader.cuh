@@ -123,7 +123,7 @@ class Loader {
       const int on = 32 * turn - half * C::kSubtileRows;
       const uint32_t byte = 128 * copy + 16 * chunk();
       const bool within_k =
-          C::kLineBytes % Format::kChunkBytes == 0 || block_ * Format::kChunkBytes + byte < C::kLineBytes;
+          P::kLineBytes % Format::kChunkBytes == 0 || block_ * Format::kChunkBytes + byte < P::kLineBytes;
       copy_async(stage + (Format::kRowsPerLine == 1 ? swizzled(turn) : row(0) * Format::kChunkBytes + byte),
                  line_ + (128 * copy + half * P::kStepToUpHalf + on * P::kStepToNextLine), within_k,
                  exists(on) && byte < Format::kChunkBytes);

@@ -8,8 +8,8 @@
 #include <cute/arch/copy_sm90_tma.hpp>
 
 #include "args.hpp"
+#include "common/tensor_map.cuh"
 #include "moe/logits.cuh"
-#include "tensor_map.cuh"
 #include "wgmma.cuh"
 
 namespace moe {

@@ -6,21 +6,19 @@
 #include <cute/arch/copy_sm90.hpp>
 
 #include "moe/quantize.cuh"
-#include "shape.cuh"
+#include "staging.cuh"
 
 namespace moe {
 
 template <class C>
-struct Epilogue {
+struct Epilogue : Staging<C> {
+  using Staging<C>::args, Staging<C>::staged;
   using P = typename C::P;
   using Q = Quantizer<typename C::Operand>;
   // On the way to 8 bits, bf16 has the range that fp16 might lack.
   using Staged = std::conditional_t<C::kQuantizeOutput, bf16, typename P::Element>;
 
-  const TileArgs& args;
-  typename C::Shared& shared;
   const int warp;
-  Cursor<C::kPasses> pass;
   typename P::RowTerms terms[2][2];  // [subtile][row g or g + 8]
   bool adapts;                       // whether any row of the call has deltas
 
@@ -109,20 +107,14 @@ struct Epilogue {
     for (int i = 0; i < 4; ++i) terms[i / 2][i % 2] = {1.0f / C::Format::kGain, {}};
   }
 
-  // A box is its tokens by an atom's 64 channels, swizzled like a stage.
-  MOE_DEVICE uint4& staged(int consumer, int atom, int token, int chunk) const {
-    return reinterpret_cast<uint4*>(
-        shared.boxes(pass.index)[consumer][atom])[8 * token + (chunk ^ token % 8)];
+  template <int kSums>
+  MOE_DEVICE void stage_boxes(int pass, const float (&sums)[2][kSums], int first) const {
+    stage_16_tokens(pass, sums, first);
+    if (first + 16 < 2 * kSums) stage_16_tokens(pass, sums, first + 16);
   }
 
   template <int kSums>
-  MOE_DEVICE void stage_boxes(const float (&sums)[2][kSums], int first) const {
-    stage_16_tokens(sums, first);
-    if (first + 16 < 2 * kSums) stage_16_tokens(sums, first + 16);
-  }
-
-  template <int kSums>
-  MOE_DEVICE void stage_16_tokens(const float (&sums)[2][kSums], int first) const {
+  MOE_DEVICE void stage_16_tokens(int pass, const float (&sums)[2][kSums], int first) const {
 #pragma unroll
     for (int atom = 0; atom < C::kOutputAtoms; ++atom) {
       const auto result = [&](int i) {
@@ -134,33 +126,20 @@ struct Epilogue {
         return 2 * i < kSums ? pack<Staged>(result(2 * i), result(2 * i + 1)) : 0;
       };
 #if MOE_ARCH >= 900
-      uint4& target = staged(consumer(), atom, first % C::kBoxTokens + lane_id() / 16 * 8 + lane_id() % 8,
-                             warp % 4 * 2 + lane_id() / 8 % 2);
+      uint4& target =
+          staged(pass, consumer(), atom, first % C::kBoxTokens + lane_id() / 16 * 8 + lane_id() % 8,
+                 warp % 4 * 2 + lane_id() / 8 % 2);
       cute::SM90_U16x8_STSM_T::copy(pair(0), pair(1), pair(2), pair(3),
                                     reinterpret_cast<cute::uint128_t&>(target));
 #else
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        uint4& target =
-            staged(consumer(), atom, first % C::kBoxTokens + i / 2 * 8 + lane_id() / 4, warp % 4 * 2 + i % 2);
+        uint4& target = staged(pass, consumer(), atom, first % C::kBoxTokens + i / 2 * 8 + lane_id() / 4,
+                               warp % 4 * 2 + i % 2);
         cute::SM75_U32x1_MOVM_T::copy(pair(i), (&target.x)[lane_id() % 4]);
       }
 #endif
     }
-  }
-
-  MOE_DEVICE int first_output_row(const Tile& tile) const {
-    return C::kBatchedOutput ? batched_row(args, tile) : C::split_of(tile) * args.rows + tile.first_row;
-  }
-
-  // The first `rows` of a box, by the threads of its consumer.
-  MOE_DEVICE void store_box(int atom, int first_row, int rows, int channel) const {
-    const int chunk = lane_id() % 8;
-    if (channel + 8 * chunk >= P::kChannels) return;
-    uint4* target = reinterpret_cast<uint4*>(args.output) + channel / 8 + chunk;
-#pragma unroll 1
-    for (int token = warp % 4 * 4 + lane_id() / 8; token < rows; token += 16)
-      target[int64_t{first_row + token} * (P::kChannels / 8)] = staged(consumer(), atom, token, chunk);
   }
 
   MOE_DEVICE void store_amax(const Tile& tile, int token, int channel, float amax) const {
@@ -168,26 +147,35 @@ struct Epilogue {
         bf16(args.static_output_scale ? 1.0f : amax);
   }
 
-  // A subtile is one group of scales. Eight lanes share a token, 16 channels each.
-  MOE_DEVICE void quantize_out(const Tile& tile, int first) const {
+  // Of kCount passes from `pass` on. A subtile is one group of scales. Eight lanes share a token, 16 channels
+  // each.
+  template <int kCount>
+  MOE_DEVICE void quantize_out(int pass, const Tile& tile, int first) const {
     static_assert(C::kSubtileRows == kQuantGroup);
+    constexpr int kAtoms = C::kOutputAtoms;
     C::sync_both_consumers();
-    const int token = 4 * warp + lane_id() / 8, part = lane_id() % 8, row = tile.first_row + first + token;
+    const int in_box = 4 * warp + lane_id() / 8, part = lane_id() % 8;
+    const auto channel_of = [&](int i) { return C::first_channel(tile, i % kAtoms) + 16 * part; };
+    uint4 values[kCount * kAtoms][2];
+    float largest[kCount * kAtoms];
 #pragma unroll
-    for (int atom = 0; atom < C::kOutputAtoms; ++atom) {
-      const int channel = C::first_channel(tile, atom) + 16 * part;
-      const uint4 low = staged(part / 4, atom, token, part % 4 * 2),
-                  high = staged(part / 4, atom, token, part % 4 * 2 + 1);
-      float largest = channel < P::kChannels
-                          ? Q::larger(Q::template amax<bf16>(low), Q::template amax<bf16>(high))
-                          : 0.0f;
-      largest = Q::template largest_of_lanes<8>(largest);
-      if (first + token >= tile.rows || channel >= P::kChannels) continue;
-      const float scale = Q::scale(largest, args.static_output_scale), inverse = __fdividef(1.0f, scale);
-      const uint2 rounded[] = {Q::template round<bf16>(low, inverse), Q::template round<bf16>(high, inverse)};
-      *reinterpret_cast<uint4*>(args.output + int64_t{row} * P::kChannels + channel) =
+    for (int i = 0; i < kCount * kAtoms; ++i) {
+      auto& [low, high] = values[i];
+      low = staged(pass + i / kAtoms, part / 4, i % kAtoms, in_box, part % 4 * 2);
+      high = staged(pass + i / kAtoms, part / 4, i % kAtoms, in_box, part % 4 * 2 + 1);
+      const float mine = Q::larger(Q::template amax<bf16>(low), Q::template amax<bf16>(high));
+      largest[i] = Q::template largest_of_lanes<8>(channel_of(i) < P::kChannels ? mine : 0.0f);
+    }
+#pragma unroll
+    for (int i = 0; i < kCount * kAtoms; ++i) {
+      const int token = first + i / kAtoms * C::kBoxTokens + in_box, channel = channel_of(i);
+      if (token >= tile.rows || channel >= P::kChannels) continue;
+      const float inverse = __fdividef(1.0f, Q::scale(largest[i], args.static_output_scale));
+      const uint2 rounded[] = {Q::template round<bf16>(values[i][0], inverse),
+                               Q::template round<bf16>(values[i][1], inverse)};
+      *reinterpret_cast<uint4*>(args.output + int64_t{tile.first_row + token} * P::kChannels + channel) =
           bit_cast<uint4>(rounded);
-      if (part == 0) store_amax(tile, first + token, channel, largest);
+      if (part == 0) store_amax(tile, token, channel, largest[i]);
     }
   }
 };

@@ -26,6 +26,7 @@ struct TileArgs {
 #endif
   Weights weights;
   bool weights_read_once;  // they are then the first to leave L2
+  bool short_fetches;      // or else a load brings the next stage's part of its lines into L2 too
   int stages_in_flight;    // 0: as many as there are
   const int* ends;         // [experts]: where each expert's rows end
   int rows;                // at least the last end
@@ -51,7 +52,7 @@ struct TileArgs {
 
   // A down that combines.
   int sweep_width;   // in weight tiles
-  int* sweeps_done;  // like rows_done, from its consumers to its combiners
+  int* sweeps_done;  // like rows_done, from its storers to its combiners
   CombineArgs combine;
 
   // With adapters. `deltas` is null if they leave this projection alone.
@@ -111,14 +112,11 @@ struct TileShape {
 
   // In a stage, rows of 128 bytes have their 16-byte chunks swizzled by the row number. A panel is such a row
   // of each token.
-  static constexpr int kEightRowBytes = Format::kChunkBytes * 8 / Format::kRowsPerLine;
-  static constexpr int kSubtileBytes = kSubtileRows / 8 * kEightRowBytes;
+  static constexpr int kSubtileBytes = kSubtileRows / 8 * P::kEightRowBytes;
   static constexpr int kPanels = Format::kChunkK * sizeof(Operand) / 128;
   static constexpr int kPanelBytes = kTileN * 128, kBoxBytes = kBoxTokens * 128;
   // In global memory.
   static constexpr int kTokenRowBytes = P::kK * (kWiden ? 1 : sizeof(Operand));
-  static constexpr int kLineBytes =
-      Format::kRowsPerLine > 1 ? P::kLineStride : P::kK * Format::kChunkBytes / Format::kChunkK;
 
   using Boxes = uint8_t[kTileConsumers][kOutputAtoms][kBoxBytes];  // the results of one pass
 

@@ -1,8 +1,6 @@
 // What a stage holds beside plain operands: weights that must be decoded, and scales.
 #pragma once
 
-#include <cute/arch/copy_sm80.hpp>
-
 #include "shape.cuh"
 
 namespace moe {
@@ -13,7 +11,8 @@ struct DecodedAtom {
   typename C::Format::SharedRow top, bottom;
 
   MOE_DEVICE DecodedAtom(const uint8_t* subtile, int warp)
-      : top(subtile + 2 * warp * C::kEightRowBytes), bottom(subtile + (2 * warp + 1) * C::kEightRowBytes) {}
+      : top(subtile + 2 * warp * C::P::kEightRowBytes),
+        bottom(subtile + (2 * warp + 1) * C::P::kEightRowBytes) {}
   MOE_DEVICE uint4 operand(int step) const {
     const uint2 upper = top.decode(step), lower = bottom.decode(step);
     return {upper.x, lower.x, upper.y, lower.y};
@@ -96,11 +95,6 @@ struct alignas(16) StageScales {
   }
 
  private:
-  template <class Word>
-  MOE_DEVICE static void copy_word(const Word& from, Word& to) {
-    cute::SM80_CP_ASYNC_CACHEALWAYS<Word>::copy(from, to);
-  }
-
   // Calls `visit(i, scale of sum i's token)`.
   template <int kWidth, class Visit>
   MOE_DEVICE static void for_each_sum(const float* token_scales, Visit visit) {

@@ -20,7 +20,7 @@ from ..adapters.deployment import Deployment, Forecast
 from ..checkpoint import ModelDescription, inventory
 from ..common.checks import dtype_name
 from ..common.errors import Declined
-from ..cutlass import chips, families, launch, logits, specs, support
+from ..cutlass import chips, families, logits, source, specs, support
 from ..cutlass.family import family
 from ..cutlass.rules import Rules
 from ..cutlass.stock import source as stock_source
@@ -34,7 +34,6 @@ from ..spec.problems import LayerProblem, LogitsProblem
 from . import arguments, model_options
 
 _ARCHITECTURES = sorted({*arguments.OWN_CHIPS, 87, 100})  # those two can borrow kernels
-_ANY_SMS = 1  # sources do not depend on the count
 
 
 def _rank(text: str) -> int:
@@ -133,7 +132,7 @@ def _layer_units(
         layer = family(rules).laid_out(posed)
         label = f"layer: {layer}, routed {'here' if layer.routing else 'by the caller'}"
         if _is_served(rules, layer, label, is_essential=posed in essential and not posed.shared):
-            yield Unit(label, launch.LayerPacker(rules, layer, _ANY_SMS).source, arch)
+            yield Unit(label, source.layer_source(rules, layer), arch)
     for router in dict.fromkeys(_routers(model, server, deployment)):
         label = f"router: {[router.experts, router.hidden]} in {dtype_name(router.weight_dtype)}"
         if _is_served(rules, router, label):
@@ -166,7 +165,7 @@ def _units(args: argparse.Namespace) -> Iterator[Unit]:
             support.check_matmul(matmul)
             shape = [groups, k, n] if specs.is_transposed(matmul.weights) else [groups, n, k]
             label = f"grouped_mm: {matmul.weights.format} stored as {shape}"
-            yield Unit(label, launch.MatmulPacker(rules, matmul, _ANY_SMS).source, arch)
+            yield Unit(label, source.matmul_source(rules, matmul), arch)
     if args.grouped_gemm:
         yield from _list_units(args.arch, dtype)
     if args.jax:

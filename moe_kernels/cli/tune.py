@@ -1,6 +1,6 @@
 """Time the candidates for a model's layer, and keep the fastest for later processes.
 
-Optional: the defaults are chosen by rule. The weights are seeded, so only the model's configuration is
+Optional: the defaults come from a cost model. The weights are seeded, so only the model's configuration is
 read. Each range of token counts is saved when it is done, and an interrupted run loses none.
 """
 

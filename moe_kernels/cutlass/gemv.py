@@ -15,17 +15,18 @@ from .specs import is_transposed
 
 WARPS = args.constant("kGemvWarps")
 _STRIP = 16  # the weight rows of one MMA
-_UNIT_BYTES = 64  # of a row's codes, which its four lanes load at once
-# Of an SM's shared memory. L1 has the rest, and holds the loads in flight. A shard has few tiles, and so
-# GEMVs still win with less.
-_MEMORY_SHARE, _SHARD_MEMORY_SHARE = 128 / 228, 160 / 228
+_UNIT_BYTES = 64  # of a row's codes, which its four lanes read at once
+_TURNS = args.constant("kGemvTurns")
 _MAX_TOKENS = 4  # with all experts, tiles are as fast from 5 on
 _MAX_SHARD_TOKENS = args.constant("kGemvTokens")
 _MAX_PAIRS = args.constant("kGemvPairs")
 _MAX_ROUND_PAIRS = 32  # a lane describes each
 _ROUND_ROOM = 2.5  # times the pairs that a shard expects, which come in clumps if routing is by groups
-_UNROLL, _DECODED_UNROLL, _MAX_BYTEWISE_UNROLL = 8, 4, 6  # decoding needs some of the registers
-_TASK_TURNS = 0.1  # what starting a task and keeping its sums cost, in turns of loads
+SHORT_UNROLL, _LONG_UNROLL = 2, 4  # long turns take fewer instructions, and twice the memory
+_TASK_TURNS = 1.1  # what starting a task and keeping its sums cost, in turns
+_SHARD_TASKS, _SHARD_TASK_UNITS = 8, 8  # for each CTA and expert, unless they would be shorter than this
+_LONG_INPUT_BYTES = 100 << 10  # that fit beside rings of long turns
+_RESERVED_BYTES = 7 << 10  # by the driver, and for the routing and alignment
 
 
 def _unit_k(weights: Projection) -> int:
@@ -47,6 +48,8 @@ def token_stride(problem: LayerProblem) -> int:
 class Memory(NamedTuple):
     """As `GemvMemory` in `csrc/gemv/args.hpp`."""
 
+    ring_bytes: int
+    input: int
     partials: int
     shared_input: int
     shared_partials: int
@@ -55,7 +58,7 @@ class Memory(NamedTuple):
 
 @dataclass(frozen=True)
 class Gemv:
-    unroll: int  # 16-byte loads in flight for each lane and row
+    unroll: int  # the units in a turn
     splits: int  # parts that K is cut into, for different warps
     shard: bool = False  # it passes over other ranks' pairs, and so has room for more tokens
 
@@ -63,6 +66,20 @@ class Gemv:
     def partial_stride(self) -> int:
         """Floats between the sums of one strip and pair, and the next."""
         return _STRIP * self.splits + 1
+
+    def suits(self, weights: Projection) -> bool:
+        """Whether it can be built for them: every split has work."""
+        return 1 <= self.splits <= min(ceil_div(weights.k, self.unroll * _unit_k(weights)), WARPS)
+
+    def ring_bytes(self, weights: Projection) -> int:
+        """Of a warp. Each unit of a strip may be padded to 128 bytes."""
+        unit = 2 * weights.data_shape[-1] if weights.traits.repacking else _STRIP * _UNIT_BYTES
+        return _TURNS * self.unroll * ceil_div(unit, 128) * 128
+
+    def terms_bytes(self, weights: Projection) -> int:
+        """The most that `Turns` in `csrc/gemv/stream.cuh` takes."""
+        words = (self.unroll if weights.block else weights.traits.is_quantized) + bool(weights.bias_dtype)
+        return WARPS * _TURNS * (48 + 4 * _STRIP * words)
 
     def partial_bytes(self, weights: Projection, pairs: int, sms: int) -> int:
         strips = ceil_div(weights.n // _STRIP, sms) + 1  # the most that a CTA touches
@@ -76,34 +93,30 @@ def can_read(weights: Projection) -> bool:
     return whole_units and whole_blocks and weights.n % _STRIP == 0 and not is_transposed(weights)
 
 
+def is_paired(chip: Chip, problem: LayerProblem) -> bool:
+    """Whether down starts beside up, which pays where it is slow to decode, and its rings hold much of it."""
+    w2, has_room = problem.w2, chip == HOPPER and not problem.shared and not problem.lora_rank
+    units = ceil_div(w2.n // _STRIP, chip.sms) * problem.top_k * ceil_div(w2.k, _unit_k(w2))
+    return has_room and bool(w2.traits.repacking) and units <= 2 * WARPS * _TURNS * SHORT_UNROLL
+
+
 def choose(chip: Chip, weights: Projection, top_k: int, down: bool) -> tuple[Gemv, Gemv]:
-    """K is cut so that one token takes the fewest turns of loads. The second is for a shard, where a single
-    expert must already keep half the warps busy."""
-    format, strips = weights.traits, weights.n // _STRIP
-    unroll = _DECODED_UNROLL if format.is_quantized else _UNROLL
+    """K is cut so that one token takes the fewest turns. The second is for a shard, where a single expert
+    must already keep most warps busy, and more rows of input need room."""
+    strips, units = weights.n // _STRIP, ceil_div(weights.k, _unit_k(weights))
+    unroll = _LONG_UNROLL if chip == HOPPER and not weights.traits.repacking else SHORT_UNROLL
 
     def items(visits: int) -> int:
         return ceil_div(strips, chip.sms) * visits if down else ceil_div(strips * visits, chip.sms)
 
-    def loads(unroll: int) -> int:
-        return ceil_div(weights.k, unroll * _unit_k(weights))
-
-    # On Hopper, down can take one turn before up has ended, so a little more is worth fitting into it.
-    bytewise = format.is_quantized and format.packing == 1
-    if (
-        down
-        and chip == HOPPER
-        and bytewise
-        and items(top_k) * loads(_MAX_BYTEWISE_UNROLL) <= WARPS < items(top_k) * loads(unroll)
-    ):
-        unroll = _MAX_BYTEWISE_UNROLL
-
     def turns(splits: int) -> float:
-        return ceil_div(items(top_k) * splits, WARPS) * (ceil_div(loads(unroll), splits) + _TASK_TURNS)
+        return ceil_div(items(top_k) * splits, WARPS) * (ceil_div(units, splits * unroll) + _TASK_TURNS)
 
-    splits = min(range(1, min(loads(unroll), WARPS) + 1), key=turns)
-    finer = min(loads(unroll), max(splits, ceil_div(WARPS // 2, items(1))))
-    return Gemv(unroll, splits), Gemv(unroll, finer, shard=True)
+    splits = min(range(1, min(ceil_div(units, unroll), WARPS) + 1), key=turns)
+    finer = max(splits, min(ceil_div(_SHARD_TASKS, items(1)), ceil_div(units, _SHARD_TASK_UNITS)))
+    rows = _ROUND_ROOM * top_k if down else _MAX_SHARD_TOKENS
+    has_room = rows * input_stride(weights) <= _LONG_INPUT_BYTES
+    return Gemv(unroll, splits), Gemv(unroll if has_room else SHORT_UNROLL, finer, shard=True)
 
 
 def for_shared(chip: Chip, shared: LayerProblem) -> tuple[Gemv, Gemv]:
@@ -130,23 +143,36 @@ class Call:
         room = max(self.problem.top_k, math.ceil(_ROUND_ROOM * self.share * pairs))
         return min(pairs, room) if self.up.shard else pairs
 
+    def _beside(self, side: int) -> list[tuple[Gemv, Projection]]:
+        """The routed experts' up (0) or down (1), then any shared expert's."""
+        layers = [(self.problem, (self.up, self.down))]
+        if (shared := self.problem.shared) is not None:
+            layers.append((shared, for_shared(self.chip, shared)))
+        return [(gemvs[side], (layer.w13, layer.w2)[side]) for layer, gemvs in layers]
+
+    def _memory(self, side: int) -> Memory:
+        (gemv, weights), *shared = both = self._beside(side)
+        ring, tokens, pairs = max(each.ring_bytes(its) for each, its in both), self.tokens, self.round_pairs
+        if not all(its.traits.repacking for _, its in both):  # swizzled rows start on a multiple
+            ring = ceil_div(ring, 1024) * 1024
+        inputs = pairs * input_stride(weights) if side else tokens * token_stride(self.problem)
+        sizes = [WARPS * ring, inputs, gemv.partial_bytes(weights, pairs, self.sms), 0, 0]
+        for its, its_weights in shared:
+            sizes[3:] = (
+                side * tokens * input_stride(its_weights),
+                its.partial_bytes(its_weights, tokens, self.sms),
+            )
+        return Memory(ring, *accumulate(ceil_div(size, 16) * 16 for size in sizes))
+
     @functools.cached_property
     def memory(self) -> tuple[Memory, Memory]:
         """Of up and down."""
-        problem, shared, tokens, pairs = self.problem, self.problem.shared, self.tokens, self.round_pairs
-        up = [tokens * token_stride(problem), self.up.partial_bytes(problem.w13, pairs, self.sms), 0, 0]
-        down = [pairs * input_stride(problem.w2), self.down.partial_bytes(problem.w2, pairs, self.sms), 0, 0]
-        if shared is not None:
-            its_up, its_down = for_shared(self.chip, shared)
-            up[3] = its_up.partial_bytes(shared.w13, tokens, self.sms)
-            down[2:] = tokens * input_stride(shared.w2), its_down.partial_bytes(shared.w2, tokens, self.sms)
-        up_ends, down_ends = (accumulate(ceil_div(size, 16) * 16 for size in sizes) for sizes in (up, down))
-        return Memory(*up_ends)._replace(shared_input=0), Memory(*down_ends)
+        return self._memory(0), self._memory(1)
 
     def fits(self) -> bool:
-        tokens, share = (
-            (_MAX_SHARD_TOKENS, _SHARD_MEMORY_SHARE) if self.up.shard else (_MAX_TOKENS, _MEMORY_SHARE)
-        )
-        has_room = max(memory.size for memory in self.memory) <= round(share * self.chip.shared_kb) << 10
+        terms = (sum(gemv.terms_bytes(weights) for gemv, weights in self._beside(side)) for side in (0, 1))
+        most = max(memory.size + its for memory, its in zip(self.memory, terms, strict=True))
+        has_room = most + _RESERVED_BYTES <= self.chip.shared_kb << 10
+        tokens = _MAX_SHARD_TOKENS if self.up.shard else _MAX_TOKENS
         has_lanes = self.tokens * self.problem.top_k <= _MAX_PAIRS and self.round_pairs <= _MAX_ROUND_PAIRS
         return self.tokens <= tokens and has_lanes and has_room

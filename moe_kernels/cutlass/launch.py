@@ -15,6 +15,7 @@ from ..spec.tokens import Batched, Grouped, LayerTokens
 from . import packing, source
 from .chips import Chip
 from .gemv import Call, Gemv
+from .gpu import Gpu, gpu_at
 from .rules import Kernels, Rules, Schedule, local_share, mean_rows
 
 _schedule, _memory = args.packer("Schedule"), args.packer("GemvMemory")
@@ -23,8 +24,8 @@ _batches, _shared = args.packer("Batches"), args.packer("SharedArgs", "Weights")
 _chip_of: dict[torch.device, Chip] = {}  # whose kernels it has loaded
 
 
-def sms_of(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count
+def gpu_of(device: torch.device) -> Gpu:
+    return gpu_at(device.index)
 
 
 def load(chip: Chip, text: str, device: torch.device) -> Library:
@@ -45,14 +46,14 @@ class Plan:
 class LayerPacker:
     """Needs no GPU, and of a tensor only its shape, dtype and address: JAX's calls are packed here too."""
 
-    def __init__(self, rules: Rules, problem: LayerProblem, sms: int, kernels: Kernels | None = None) -> None:
-        self.problem, self._rules, self._sms = rules.chip.limited(problem), rules, sms
+    def __init__(self, rules: Rules, problem: LayerProblem, gpu: Gpu, kernels: Kernels | None = None) -> None:
+        self.problem, self._rules, self.gpu = rules.chip.limited(problem), rules, gpu
         self.kernels = kernels or rules.layer_kernels(self.problem)
         self.source = source.layer_source(rules, self.problem, self.kernels)
         self._plans: dict[tuple[int, int, int], Plan] = {}
 
     def schedule(self, tokens: int, global_experts: int = 0) -> Schedule:
-        return self._rules.schedule(self.problem, self.kernels, tokens, self._sms, global_experts)
+        return self._rules.schedule(self.problem, self.kernels, tokens, self.gpu, global_experts)
 
     def describe(self, tokens: int) -> str:
         chip = self._rules.chip
@@ -72,10 +73,10 @@ class LayerPacker:
         up, down, memory, round_pairs = schedule.up, schedule.down, [packing.ABSENT] * 2, 0
         if isinstance(up, Gemv) and isinstance(down, Gemv):
             call = Call(
-                self._rules.chip, problem, up, down, tokens, self._sms, local_share(problem, map_size)
+                self._rules.chip, problem, up, down, tokens, self.gpu.sms, local_share(problem, map_size)
             )
             memory, round_pairs = [_memory(**each._asdict()) for each in call.memory], call.round_pairs
-        rows = mean_rows(problem, tokens, map_size)
+        rows, settings = mean_rows(problem, tokens, map_size), schedule.settings()
         packed = _schedule(
             gemv=(gemv := isinstance(up, Gemv)),
             up_variant=(kernels.up_gemvs if gemv else kernels.up_tilings).index(up),
@@ -83,9 +84,10 @@ class LayerPacker:
             down_splits=down.splits,
             up_memory=memory[0],
             down_memory=memory[1],
-            shared_sms=self._rules.shared_sms(problem, schedule, tokens, rows, self._sms),
+            shared_sms=self._rules.shared_sms(problem, schedule, tokens, rows, self.gpu),
             round_pairs=round_pairs,
-            **schedule.settings(),
+            short_fetches=settings.pop("other_fetches") == self.gpu.wants_long_fetches,
+            **settings,
         )
         return Plan(tokens, map_size, problem.scratch_bytes(tokens), packed)
 
@@ -104,7 +106,7 @@ class LayerPacker:
         # With more than 30 values and names, Python would build a dict for this call, in 0.8 us.
         return _layer(
             stream,
-            self._sms,
+            self.gpu.sms,
             x=tokens.x,
             out=out,
             tokens=plan.tokens,
@@ -124,13 +126,13 @@ class LayerPacker:
 
 class Layer(LayerPacker):
     def __init__(self, rules: Rules, problem: LayerProblem, kernels: Kernels | None = None) -> None:
-        super().__init__(rules, problem, sms_of(problem.device), kernels)
-        self._gpu, self._library = problem.device.index, load(rules.chip, self.source, problem.device)
+        super().__init__(rules, problem, gpu_of(problem.device), kernels)
+        self._index, self._library = problem.device.index, load(rules.chip, self.source, problem.device)
 
     def __call__(
         self, tokens: LayerTokens, weights: Stacks, out: torch.Tensor, workspace: torch.Tensor | None
     ) -> None:
-        plan, stream = self.plan(tokens), current_stream(self._gpu)
+        plan, stream = self.plan(tokens), current_stream(self._index)
         if workspace is not None:
             return self._library.run(self.pack(tokens, weights, out, plan, workspace.data_ptr(), stream))
         scratch = allocate(plan.scratch_bytes, stream)  # from torch's cache, or a graph's pool
@@ -141,20 +143,23 @@ class Layer(LayerPacker):
 
 
 class MatmulPacker:
-    def __init__(self, rules: Rules, problem: MatmulProblem, sms: int) -> None:
+    def __init__(self, rules: Rules, problem: MatmulProblem, gpu: Gpu) -> None:
         self.problem, self._rules, self.tilings = problem, rules, rules.matmul_tilings(problem.weights)
-        self.source, self._sms = source.matmul_source(rules.chip, problem, self.tilings), sms
+        self.source, self.gpu = source.matmul_source(rules, problem), gpu
         self._plan = functools.lru_cache(4096)(self._choose)
 
     def _choose(self, rows: int) -> tuple[int, bool]:
-        tiling, read_once = self._rules.schedule_matmul(self.tilings, rows / self.problem.weights.experts)
+        weights = self.problem.weights
+        tiling, read_once = self._rules.schedule_matmul(
+            weights, self.tilings, max(rows, 1) / weights.experts, self.gpu
+        )
         return self.tilings.index(tiling), read_once
 
     def pack(self, tokens: Grouped, weights: Stacks, out: torch.Tensor, stream: int) -> bytes:
         variant, read_once = self._plan(rows := tokens.x.shape[0])
         return _matmul(
             stream=stream,
-            sms=self._sms,
+            sms=self.gpu.sms,
             a=tokens.x,
             out=out,
             rows=rows,
@@ -162,13 +167,14 @@ class MatmulPacker:
             weights=weights[0],
             variant=variant,
             weights_read_once=read_once,
+            short_fetches=not self.gpu.wants_long_fetches,
         )
 
 
 class Matmul(MatmulPacker):
     def __init__(self, rules: Rules, problem: MatmulProblem) -> None:
-        super().__init__(rules, problem, sms_of(problem.device))
-        self._gpu, self._library = problem.device.index, load(rules.chip, self.source, problem.device)
+        super().__init__(rules, problem, gpu_of(problem.device))
+        self._index, self._library = problem.device.index, load(rules.chip, self.source, problem.device)
 
     def __call__(self, tokens: Grouped, weights: Stacks, out: torch.Tensor, workspace: None) -> None:
-        self._library.run(self.pack(tokens, weights, out, current_stream(self._gpu)))
+        self._library.run(self.pack(tokens, weights, out, current_stream(self._index)))

@@ -86,7 +86,7 @@ def source(chip: Chip, problem: LogitsProblem) -> str:
 
 class Logits:
     def __init__(self, chip: Chip, problem: LogitsProblem) -> None:
-        self.problem, self._gpu, self._sms = problem, problem.device.index, launch.sms_of(problem.device)
+        self.problem, self._gpu, self._sms = problem, problem.device.index, launch.gpu_of(problem.device).sms
         self._library = launch.load(chip, source(chip, problem), problem.device)
         self._plan = functools.lru_cache(4096)(functools.partial(choose, chip, problem, sms=self._sms))
 

@@ -11,6 +11,7 @@ from ..spec.projection import Projection
 from . import gemv
 from .chips import Chip
 from .gemv import Gemv
+from .gpu import Gpu
 
 _SHARD_SHARE = 0.25  # of all experts: with more, a token keeps the plain GEMVs busy
 
@@ -50,6 +51,7 @@ class Schedule:
     up_stages_in_flight: int = 0  # 0: no limit
     down_stages_in_flight: int = 0
     sweep_width: int = 0  # the weight tiles that a down which combines takes of each expert in turn
+    other_fetches: bool = False  # of the length that `Gpu.wants_long_fetches` does not expect to be best
 
     @staticmethod
     def from_json(fields: dict[str, Any]) -> "Schedule":
@@ -102,12 +104,13 @@ class Rules:
     chip: Chip
     layer_tilings: Callable[[LayerProblem], tuple[Tilings, Tilings]]
     shared_tilings: Callable[[LayerProblem], tuple[Tiling, Tiling]]
-    # By rows, SMs and whether it is a shard.
-    schedule_tiles: Callable[[LayerProblem, Kernels, float, int, bool], Schedule]
-    # By tokens, rows and SMs: those that up leaves to a shared expert.
-    shared_sms: Callable[[LayerProblem, Schedule, int, float, int], int] = lambda *_: 0
+    # By rows, GPU and whether it is a shard.
+    schedule_tiles: Callable[[LayerProblem, Kernels, float, Gpu, bool], Schedule]
+    # By tokens, rows and GPU: the SMs that up leaves to a shared expert.
+    shared_sms: Callable[[LayerProblem, Schedule, int, float, Gpu], int] = lambda *_: 0
     matmul_tilings: Callable[[Projection], Tilings]
-    schedule_matmul: Callable[[Tilings, float], tuple[Tiling, bool]]  # and whether it reads the weights once
+    # Also whether it reads the weights once.
+    schedule_matmul: Callable[[Projection, Tilings, float, Gpu], tuple[Tiling, bool]]
 
     def layer_kernels(self, problem: LayerProblem) -> Kernels:
         layers = (problem, problem.shared) if problem.shared else (problem,)
@@ -125,15 +128,15 @@ class Rules:
         return Kernels(*self.layer_tilings(problem), up[:kinds], down[:kinds])
 
     def schedule(
-        self, problem: LayerProblem, kernels: Kernels, tokens: int, sms: int, global_experts: int = 0
+        self, problem: LayerProblem, kernels: Kernels, tokens: int, gpu: Gpu, global_experts: int = 0
     ) -> Schedule:
         """`global_experts` counts those of other ranks too, if there are any."""
         share = local_share(problem, global_experts)
         if kernels.up_gemvs:
             variant = -1 if share <= _SHARD_SHARE else 0
             gemvs = kernels.up_gemvs[variant], kernels.down_gemvs[variant]
-            if gemv.Call(self.chip, problem, *gemvs, tokens, sms, share).fits():
+            if gemv.Call(self.chip, problem, *gemvs, tokens, gpu.sms, share).fits():
                 return Schedule(*gemvs)
         return self.schedule_tiles(
-            problem, kernels, mean_rows(problem, tokens, global_experts), sms, share < 1
+            problem, kernels, mean_rows(problem, tokens, global_experts), gpu, share < 1
         )

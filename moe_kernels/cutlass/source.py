@@ -7,7 +7,7 @@ from ..spec.activation import IDENTITY
 from ..spec.problems import LayerProblem, MatmulProblem
 from . import specs
 from .chips import Chip
-from .gemv import Gemv, for_shared, input_stride, token_stride
+from .gemv import Gemv, for_shared, input_stride, is_paired, token_stride
 from .rules import Kernels, Rules, Tiling, Tilings, shared_layer, tile_precision
 
 _ROUTER, _SLOTS, _EVERY = "Router<Routing>", "AllSlots<Router<Routing>>", "EveryToken"
@@ -26,8 +26,9 @@ def _tiles(tilings: Tilings, gemm: str, *use: str) -> str:
     return _variants(f"{gemm}<{_tile(tiling, *use)}>" for tiling in tilings)
 
 
-def _gemv(gemv: Gemv, stride: int, projection: str, router: str) -> str:
-    shape = f"{gemv.shard:d}, {gemv.unroll}, {gemv.splits}, {stride}, {gemv.partial_stride}"
+def _gemv(gemv: Gemv, stride: int, projection: str, router: str, paired: bool = False) -> str:
+    kind = f"{gemv.shard:d}, {paired and not gemv.shard:d}"
+    shape = f"{kind}, {gemv.unroll}, {gemv.splits}, {stride}, {gemv.partial_stride}"
     return f"GemvConfig<Projection<Gemv{projection}>, {router}, {projection.endswith('Down'):d}, {shape}>"
 
 
@@ -40,9 +41,10 @@ def _gemvs(chip: Chip, problem: LayerProblem, kernels: Kernels) -> Iterator[str]
             _gemv(up, stride, "SharedUp", _EVERY),
             _gemv(down, input_stride(shared.w2), "SharedDown", _EVERY),
         )
+    paired = is_paired(chip, problem)
     sides = (kernels.up_gemvs, stride, "Up"), (kernels.down_gemvs, input_stride(problem.w2), "Down")
     for (gemvs, stride, name), its in zip(sides, beside, strict=True):
-        yield _variants(f"GemvLaunch<{_gemv(gemv, stride, name, _ROUTER)}, {its}>" for gemv in gemvs)
+        yield _variants(f"GemvLaunch<{_gemv(gemv, stride, name, _ROUTER, paired)}, {its}>" for gemv in gemvs)
 
 
 def _projections(problem: LayerProblem, prefix: str = "") -> Iterator[str]:
@@ -54,7 +56,9 @@ def _projections(problem: LayerProblem, prefix: str = "") -> Iterator[str]:
         yield specs.projection(f"Gemv{prefix}{name}", weights, problem.dtype, activation)
 
 
-def layer_source(rules: Rules, problem: LayerProblem, kernels: Kernels) -> str:
+def layer_source(rules: Rules, problem: LayerProblem, kernels: Kernels | None = None) -> str:
+    problem = rules.chip.limited(problem)
+    kernels = kernels or rules.layer_kernels(problem)
     stacks = [problem.w13, problem.w2]
     definitions = [specs.routing(problem), *_projections(problem)]
     down = "BatchedDownGemm" if problem.arrival.batched else "DownGemm"
@@ -75,8 +79,9 @@ def layer_source(rules: Rules, problem: LayerProblem, kernels: Kernels) -> str:
     return rules.chip.defines + library(headers, "moe", "".join(definitions), entry, "LayerArgs")
 
 
-def matmul_source(chip: Chip, problem: MatmulProblem, tilings: Tilings) -> str:
+def matmul_source(rules: Rules, problem: MatmulProblem) -> str:
+    tilings = rules.matmul_tilings(problem.weights)
     b = specs.projection("B", problem.weights, problem.dtype, problem.activation)
     headers = specs.policy(problem.weights)[0], "layer/matmul.cuh"
     entry = f"Matmul<{_tiles(tilings, 'TileGemm', 'B', 'matmul')}>"
-    return chip.defines + library(headers, "moe", b, entry, "MatmulArgs")
+    return rules.chip.defines + library(headers, "moe", b, entry, "MatmulArgs")

@@ -12,6 +12,7 @@ from ..common.checks import check_choice, check_count, check_type
 from ..common.errors import Declined
 from ..common.memory import ceil_power_of_2, has_values
 from ..cutlass import chips, launch, source
+from ..cutlass.gpu import Gpu
 from ..cutlass.rules import Kernels
 from ..cutlass.sm90 import RULES, variants
 from ..jit import build
@@ -71,16 +72,16 @@ class Search:
     def _default(self, tokens: int) -> Setting:
         if not self._has_variants:
             return Setting(self._backend)
-        return Setting("cutlass", RULES.schedule(self.problem, self.libraries()[0], tokens, self._sms()))
+        return Setting("cutlass", RULES.schedule(self.problem, self.libraries()[0], tokens, self._gpu()))
 
-    def _sms(self) -> int:
-        return launch.sms_of(self.problem.device)
+    def _gpu(self) -> Gpu:
+        return launch.gpu_of(self.problem.device)
 
     def candidates(self, default: Setting, tokens: int, best: Callable[[], Setting]) -> Iterator[Setting]:
         """Each change is made to the best schedule so far."""
         yield default
         if default.schedule is not None:
-            for change in variants.neighbours(self.problem, default.schedule, tokens, self._sms()):
+            for change in variants.neighbours(self.problem, default.schedule, tokens, self._gpu()):
                 yield Setting("cutlass", dataclasses.replace(best().schedule or default.schedule, **change))
         yield from map(Setting, self._others)
 

@@ -125,12 +125,13 @@ def test_batch_invariance_covers_the_router_and_the_shared_expert(target):
         ("dense", 200, {}),
         ("fp8-block", 8, {}),
         ("fp8-block", 64, {}),
+        ("nvfp4", 2, {}),  # down starts beside up
         ("nvfp4", 40, {}),
         ("fp8-block", 600, {"shape": (128, 2048, 256), "routing": Routing(8)}),  # down combines
     ],
 )
 def test_soak(gpu_target, format, tokens, options):
-    """120,000 replays in all, with changing routing, beside a stream that competes for the chip."""
+    """140,000 replays in all, with changing routing, beside a stream that competes for the chip."""
     case = gpu_target.case(format, **options)
     x, logits = case.inputs(tokens)
     routings = [case.inputs(tokens, seed=seed)[1] for seed in range(16)]

@@ -16,11 +16,20 @@ def test_members_are_packed_by_name_in_the_structs_order():
     weights, x = oracle.random_weights("nvfp4", 2, 16, 32), oracle.randn(3, 32)
     pack = args.packer("MatmulArgs", "Weights")
     packed = pack(
-        weights_read_once=True, variant=2, weights=weights, ends=None, rows=3, out=x[1:], a=x, sms=9, stream=7
+        weights_read_once=True,
+        short_fetches=False,
+        variant=2,
+        weights=weights,
+        ends=None,
+        rows=3,
+        out=x[1:],
+        a=x,
+        sms=9,
+        stream=7,
     )
     scales = weights.scale.data_ptr(), weights.global_scale.data_ptr()
     start = 7, 9, x.data_ptr(), x[1:].data_ptr(), 3, 0
-    assert struct.unpack("13Q", packed) == (*start, weights.data.data_ptr(), *scales, 0, 0, 2, 1)
+    assert struct.unpack("14Q", packed) == (*start, weights.data.data_ptr(), *scales, 0, 0, 2, 1, 0)
 
 
 def test_an_adapters_address_follows_its_storage():

@@ -10,6 +10,7 @@ from targets import CHIP, Target, on_our_kernels
 
 from moe_kernels import Activation, ExpertWeights, Routing
 from moe_kernels.cutlass import chips, families
+from moe_kernels.cutlass.gpu import gpu_at
 from moe_kernels.cutlass.launch import Layer
 from moe_kernels.cutlass.rules import Kernels, Schedule, Tiling
 from moe_kernels.spec.tokens import Chosen
@@ -98,7 +99,7 @@ def test_every_schedule_gives_the_same_right_bits(target, name):
     kernels = RULES.layer_kernels(problem_of(case))
     switches = (False, True) if RULES.chip.has_wgmma else (False,)
     for up, down, on in itertools.product(kernels.up_tilings, kernels.down_tilings, switches):
-        schedule = Schedule(up, down, on, on, on, on, on, 2 * on)
+        schedule = Schedule(up, down, on, on, on, on, on, 2 * on, other_fetches=on)
         assert torch.equal(run(case, kernels, schedule, x, weights, ids), wanted), schedule
 
 
@@ -166,3 +167,38 @@ def test_narrow_tiles_beside_busy_combiners(format):
     schedule = Schedule(Tiling(64), Tiling(64, combines=True), discard_scratch=True)
     kernels = Kernels((schedule.up,), (schedule.down,))
     assert torch.equal(run(case, kernels, schedule, x, weights, ids, repeats=500), wanted)
+
+
+@on_hoppers_kernels
+@pytest.mark.parametrize(
+    ("format", "options"), [("int4-g32", {}), ("mxfp4", {"activation_precision": "fp8"})]
+)
+def test_a_down_that_decodes_gives_the_same_bits_when_it_combines(format, options):
+    case = Target("cutlass", "cuda").case(format, (64, 2048, 128), routing=Routing(8), **options)
+    x, logits = case.inputs(300)
+    weights, ids = case.layer.routing(logits + oracle.randn(64, device="cuda"))
+    wanted, kernels = case.check(x, weights, ids), RULES.layer_kernels(problem_of(case))
+    assert any(down.combines for down in kernels.down_tilings)
+    for down in kernels.down_tilings:
+        schedule = Schedule(kernels.up_tilings[0], down, True, discard_scratch=True, sweep_width=3)
+        assert torch.equal(run(case, kernels, schedule, x, weights, ids, repeats=20), wanted), schedule
+
+
+@on_hoppers_kernels
+def test_storers_that_are_many_tiles_behind():
+    """With one stage to a tile, loads and products outrun the stores as far as the queue of tiles allows."""
+    case = Target("cutlass", "cuda").case("dense", (128, 4096, 64), routing=Routing(8))
+    for tokens in (64, 400, 2500):
+        x, logits = case.inputs(tokens)
+        weights, ids = case.layer.routing(logits)
+        wanted, kernels = case.check(x, weights, ids), RULES.layer_kernels(problem_of(case))
+        for down in kernels.down_tilings:
+            schedule = Schedule(kernels.up_tilings[0], down, True, sweep_width=2)
+            assert torch.equal(run(case, kernels, schedule, x, weights, ids, repeats=20), wanted), schedule
+
+
+@pytest.mark.gpu
+def test_the_driver_describes_the_gpu_as_pytorch_does():
+    its = torch.cuda.get_device_properties(0)
+    memory = its.memory_clock_rate, its.memory_bus_width, its.L2_cache_size
+    assert gpu_at(0) == (its.name, its.multi_processor_count, its.clock_rate, *memory)

@@ -68,4 +68,4 @@ def test_a_router_builds_without_spills_or_serialised_wgmma(weight_dtype, tmp_pa
 def test_a_transposed_matmul_builds_without_spills_or_serialised_wgmma(tmp_path):
     spec = dataclasses.replace(problems.weights("dense", 8, 512, 2048), strides=(512 * 2048, 1, 512))
     built = tilings(spec, None)
-    check_build(source.matmul_source(RULES.chip, problems.matmul(spec), built), tmp_path, len(built))
+    check_build(source.matmul_source(RULES, problems.matmul(spec)), tmp_path, len(built))

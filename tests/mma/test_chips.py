@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import types
 
 import oracle
 import problems
@@ -16,7 +15,6 @@ from moe_kernels.adapters.serving.policy import Unserved
 from moe_kernels.cli import main, settings
 from moe_kernels.cutlass import chips, families, launch
 from moe_kernels.cutlass.gemv import Call, Gemv
-from moe_kernels.cutlass.sm80 import schedule
 from moe_kernels.cutlass.stock import blackwell
 from moe_kernels.formats import fragments
 from moe_kernels.runtime import dispatch, probation, tuned
@@ -93,7 +91,8 @@ def test_activations_are_rounded_only_to_what_the_chip_multiplies(chip, name):
     multiplies_fp8 = chip.capability >= (8, 9)
     for layer, operand, is_used in (("shared", "e4m3", multiplies_fp8), ("int8-int8", "int8_t", True)):
         assert (
-            operand in launch.LayerPacker(families.RULES[chip], problems.LAYERS[layer](), 1).source
+            operand
+            in launch.LayerPacker(families.RULES[chip], problems.LAYERS[layer](), problems.A100).source
         ) == is_used
     weights = oracle.random_weights("mxfp4", 2, 128, 128)
     layouts = (
@@ -121,13 +120,16 @@ def test_blackwells_own_layer_keeps_its_weights_as_they_are(name, monkeypatch):
 
 
 @every_chip
-def test_a_gemv_is_chosen_only_where_it_fits_the_chip(chip, monkeypatch):
-    monkeypatch.setattr(schedule, "bytes_per_clock", lambda device: 10.0)
+def test_a_gemv_is_chosen_only_where_it_fits_the_chip(chip):
     rules, served = families.RULES[chip], 0
     layers = [problems.layer("dense", 8, 4096, 14336, 2), *(make() for make in problems.LAYERS.values())]
     for problem, tokens, ranks in itertools.product(layers, range(1, 9), (1, 8)):
         chosen = rules.schedule(
-            problem, rules.layer_kernels(problem), tokens, chip.sms, ranks * problem.w2.experts
+            problem,
+            rules.layer_kernels(problem),
+            tokens,
+            problems.A100._replace(sms=chip.sms),
+            ranks * problem.w2.experts,
         )
         if isinstance(chosen.up, Gemv):
             memory = Call(chip, problem, chosen.up, chosen.down, tokens, chip.sms, 1 / ranks).memory
@@ -137,9 +139,8 @@ def test_a_gemv_is_chosen_only_where_it_fits_the_chip(chip, monkeypatch):
 
 
 @every_chip
-@pytest.mark.parametrize("bytes_per_clock", [1.0, 20.0])
-def test_the_first_check_reaches_every_kernel(chip, bytes_per_clock, monkeypatch):
-    monkeypatch.setattr(schedule, "bytes_per_clock", lambda device: bytes_per_clock)
+@pytest.mark.parametrize("bus_bits", [128, 8192])
+def test_the_first_check_reaches_every_kernel(chip, bus_bits):
     rules = families.RULES[chip]
     shapes = (
         (128, 2048, 768, 8),
@@ -150,7 +151,7 @@ def test_the_first_check_reaches_every_kernel(chip, bytes_per_clock, monkeypatch
     )
     for format, shape in itertools.product(("dense", "nvfp4"), shapes):
         problem = problems.layer(format, *shape)
-        packer = launch.LayerPacker(rules, problem, chip.sms)
+        packer = launch.LayerPacker(rules, problem, problems.A100._replace(sms=chip.sms, bus_bits=bus_bits))
         reached, wanted = (
             {packer.schedule(tokens) for tokens in counts}
             for counts in (probation.token_counts(problem), (*range(1, 9), *range(16, 8192, 64)))
@@ -158,25 +159,19 @@ def test_the_first_check_reaches_every_kernel(chip, bytes_per_clock, monkeypatch
         assert reached >= wanted
 
 
-A100 = {"memory_clock_rate": 1593000, "memory_bus_width": 5120, "clock_rate": 1410000}
-RTX_4090 = {"memory_clock_rate": 10501000, "memory_bus_width": 384, "clock_rate": 2520000}
-
-
 @pytest.mark.parametrize(
     ("chip", "gpu", "gigabytes_per_second", "widths"),
-    [("sm_80", A100, 2039, [32, 32, 32, 128]), ("sm_89", RTX_4090, 1008, [32, 32, 128, 128])],
+    [
+        ("sm_80", problems.A100, 2039, [32, 32, 32, 128]),
+        ("sm_89", problems.RTX_4090, 1008, [32, 32, 128, 128]),
+    ],
 )
-def test_a_tile_widens_with_the_load_and_sooner_on_slow_memory(
-    chip, gpu, gigabytes_per_second, widths, monkeypatch
-):
+def test_a_tile_widens_with_the_load_and_sooner_on_slow_memory(chip, gpu, gigabytes_per_second, widths):
     chip = chips.CHIPS[chip]
-    properties = types.SimpleNamespace(multi_processor_count=chip.sms, **gpu)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
-    monkeypatch.setattr(schedule, "bytes_per_clock", schedule.bytes_per_clock.__wrapped__)
-    bandwidth = schedule.bytes_per_clock(problems.GPU) * chip.sms * gpu["clock_rate"] / 1e6
+    bandwidth = gpu.bytes_per_clock * gpu.sms * gpu.sm_khz / 1e6
     assert round(bandwidth) == gigabytes_per_second
 
-    packer = launch.LayerPacker(families.RULES[chip], problems.LAYERS["nvfp4"](), chip.sms)
+    packer = launch.LayerPacker(families.RULES[chip], problems.LAYERS["nvfp4"](), gpu)
     assert [packer.schedule(tokens).up.tile_n for tokens in (8, 128, 256, 512)] == widths
     assert packer.describe(8).startswith(f"mma.sync for {chip}, up Tiling")
 

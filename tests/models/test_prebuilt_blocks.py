@@ -3,6 +3,7 @@
 import oracle
 import pytest
 import torch
+from problems import H100
 from tiny_families import first_block, fp8_blocks, quantize_files, tiny_model
 
 from moe_kernels import ExpertLoRA, FusedMoE
@@ -40,7 +41,7 @@ def assert_built(posed, folder, *arguments):
         if isinstance(problem, LogitsProblem):
             assert build.key(logits.source(sm90.RULES.chip, problem), "90a") in keys, problem
         elif problem.routing is not None:  # whose library also takes the caller's ids
-            source = launch.LayerPacker(sm90.RULES, sm90.FAMILY.laid_out(problem), 132).source
+            source = launch.LayerPacker(sm90.RULES, sm90.FAMILY.laid_out(problem), H100).source
             assert build.key(source, "90a") in keys, problem
     assert any(getattr(problem, "shared", None) for problem in posed)
     assert any(isinstance(problem, LogitsProblem) for problem in posed)

@@ -12,11 +12,14 @@ A process keeps the kernel of a layer that has run, so each test has a layer of 
 import shutil
 
 import oracle
+import problems
 import pytest
 import torch
 from releases import every_release
 
 from moe_kernels import FusedMoE, Routing
+from moe_kernels.cutlass.sm90 import variants
+from moe_kernels.runtime import tuned
 
 FORMATS = ("dense", "fp8-tensor", "fp8-channel", "fp8-block", "nvfp4", "mxfp4")
 pytestmark = pytest.mark.filterwarnings("error:.*tuning")
@@ -58,6 +61,21 @@ def test_results_in_the_cache(release, variable, cache, top_k, tmp_path, monkeyp
     monkeypatch.delenv("MOE_KERNELS_CACHE", raising=False)
     monkeypatch.setenv(variable, str(tmp_path))
     check(release, "dense", top_k, "cpu", "torch", [8])
+
+
+@pytest.mark.parametrize("format", ["dense", "nvfp4"])
+@every_release
+def test_every_schedule_still_has_its_kernels(release, format, tmp_path, monkeypatch):
+    monkeypatch.setenv("MOE_KERNELS_TUNING", str(shutil.copy(release.folder / "tuning.json", tmp_path)))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: release.record["tuning"]["gpus"][0])
+    problem = problems.layer(format, *release.record["tuning"]["shape"], 2)
+    settings = tuned.load(problem)
+    assert settings.keys() == {2, 64}
+    for setting in settings.values():
+        schedule = variants.as_built_today(problem, setting.schedule)
+        kernels = variants.library_with(problem, schedule)
+        assert type(schedule.up) is type(setting.schedule.up)
+        assert schedule.up in kernels.up_gemvs or schedule == setting.schedule
 
 
 @pytest.mark.gpu

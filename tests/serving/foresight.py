@@ -11,6 +11,7 @@ from unittest import mock
 
 import quantizer_kinds
 from expert_checkpoints import EXPERTS, HIDDEN, TOP_K, compressed_tensors_config
+from problems import H100
 
 from moe_kernels.adapters import forecast
 from moe_kernels.adapters.deployment import Deployment
@@ -72,7 +73,7 @@ def recording():
 
 def _source(problem):
     laid_out = sm90.FAMILY.laid_out(problem) if problem.w2.layout == CHECKPOINT else problem
-    return f"{problem.arrival}\n{launch.LayerPacker(sm90.RULES, laid_out, 132).source}"
+    return f"{problem.arrival}\n{launch.LayerPacker(sm90.RULES, laid_out, H100).source}"
 
 
 def _built(model, server, *, lora_ranks=(), **sizes):

@@ -1,14 +1,15 @@
 """Has the `cutlass` back end serve CPU tensors, with the kernels of the chip that MOE_KERNELS_CHIP names."""
 
+import problems
 import torch
 
 from moe_kernels.cutlass import families, launch, logits
-from moe_kernels.cutlass.sm80 import schedule
 
 from .library import Library
 from .memory import watching
 
-SMS = 6  # few, so that every CTA goes from tile to tile
+# Few SMs, so that every CTA goes from tile to tile. Each has the bandwidth of an A100's.
+GPU = problems.A100._replace(sms=6, bus_bits=284)
 
 
 def _watched(call):
@@ -32,10 +33,9 @@ def install(monkeypatch):
         return Library(text, device, chip.arch_on(chip.features))
 
     monkeypatch.setattr(families.own(torch.device("cpu")), "wrong_chip", lambda device: None)
-    replaced = {"load": load, "sms_of": lambda device: SMS, "allocate": allocate, "free": scratch.pop}
+    replaced = {"load": load, "gpu_of": lambda device: GPU, "allocate": allocate, "free": scratch.pop}
     for name, stand_in in replaced.items():
         monkeypatch.setattr(launch, name, stand_in)
-    monkeypatch.setattr(schedule, "bytes_per_clock", lambda device: 13.4)  # an A100's
     for module in (launch, logits):
         monkeypatch.setattr(module, "current_stream", lambda gpu: 0)
     for kernel in (launch.Layer, launch.Matmul, logits.Logits):

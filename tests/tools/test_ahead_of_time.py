@@ -12,6 +12,7 @@ from pathlib import Path
 import oracle
 import pytest
 import torch
+from problems import H100
 
 from moe_kernels import Activation, ExpertWeights, Routing, measure
 from moe_kernels.adapters import forecast
@@ -47,7 +48,7 @@ def layer_source(w13, w2, routing=Routing(2), experts=8, routes=True, shared=Non
     if shared is not None:
         alone = layer_problem(torch.bfloat16, *shared, 1, None, options)
         problem = dataclasses.replace(problem, shared=alone)
-    return launch.LayerPacker(sm90.RULES, problem, 132).source
+    return launch.LayerPacker(sm90.RULES, problem, H100).source
 
 
 def emitted(folder, *arguments):
@@ -71,7 +72,7 @@ def test_shapes_foresee_every_rank(format, tmp_path):
     operands = [w2, ExpertWeights.dense(w2.data.mT.contiguous().mT)] if format == "dense" else [repack(w2)]
     for weights in operands:
         problem = MatmulProblem(weights.device, torch.bfloat16, torch.bfloat16, weights.spec(), IDENTITY)
-        sources.append(launch.MatmulPacker(sm90.RULES, problem, 132).source)
+        sources.append(launch.MatmulPacker(sm90.RULES, problem, H100).source)
     assert {build.key(source, "90a") for source in sources} <= keys
 
 
@@ -103,7 +104,7 @@ def test_each_rank_of_adapters_is_built_beside_the_plain_layer(tmp_path):
         for rank in (8, 32)
     )
     assert keys - plain == {
-        build.key(launch.LayerPacker(sm90.RULES, each, 132).source, "90a") for each in problems
+        build.key(launch.LayerPacker(sm90.RULES, each, H100).source, "90a") for each in problems
     }
     assert len(keys) == len(plain) + 4
 
@@ -219,7 +220,7 @@ def test_a_configuration_foresees_groups_zero_points_and_precision(
     assert dataclasses.replace(posed, device=torch.device("meta")) in inventory.layer_problems(model, tp=2)
     packed = (repack(weights, posed.wants_fp8_layout) for weights in ranks)
     source = launch.LayerPacker(
-        sm90.RULES, layer_problem(torch.bfloat16, *packed, 2, posed.routing, options), 132
+        sm90.RULES, layer_problem(torch.bfloat16, *packed, 2, posed.routing, options), H100
     ).source
     assert build.key(source, "90a") in emitted(tmp_path / "out", str(tmp_path), "--tp", "2", *arguments)
 
@@ -296,7 +297,7 @@ def test_make_turns_emitted_sources_into_a_prebuilt_folder(tmp_path, monkeypatch
     )
     monkeypatch.setenv("MOE_KERNELS_PREBUILT", str(folder / "lib"))
     (problem,) = inventory.matmul_problems(2, 128, 128, "fp8-block", torch.bfloat16)
-    library = build.library_for(launch.MatmulPacker(sm90.RULES, problem, 132).source)
+    library = build.library_for(launch.MatmulPacker(sm90.RULES, problem, H100).source)
     assert library == folder / "lib" / f"{key}.so" and stamp.read(library).sources == build.sources_digest()
 
 

@@ -6,6 +6,7 @@ import struct
 import oracle
 import pytest
 import torch
+from problems import H100
 
 from moe_kernels import Routing
 from moe_kernels.cutlass import launch, sm90
@@ -22,7 +23,7 @@ from moe_kernels.adapters.jax.arrays import from_torch  # noqa: E402
 
 pytestmark = pytest.mark.slow
 
-STREAM, SMS, TOP_2 = 0x57EA, 132, Routing(2)
+STREAM, TOP_2 = 0x57EA, Routing(2)
 LAYER_ARGS_BYTES, MATMUL_ARGS_BYTES = args.size("LayerArgs"), args.size("MatmulArgs")
 WITHOUT_A_GPU = f"""
 MOE_EXPORT XLA_FFI_Error* on_host(XLA_FFI_CallFrame* frame) {{
@@ -66,8 +67,8 @@ def module_recorder():
 
 @pytest.fixture
 def recorder(module_recorder, monkeypatch):
-    monkeypatch.setattr(device, "hopper_sms", lambda: SMS)
-    monkeypatch.setattr("moe_kernels.adapters.jax.weights.hopper_sms", lambda: SMS)
+    monkeypatch.setattr(device, "hopper", lambda: H100)
+    monkeypatch.setattr("moe_kernels.adapters.jax.weights.hopper", lambda: H100)
     monkeypatch.setattr(handler, "library_name", module_recorder.name)
     vars(module_recorder).update(calls=[], sources=set(), error=None, size=LAYER_ARGS_BYTES)
     yield module_recorder
@@ -100,7 +101,7 @@ def test_a_layer_receives_what_pytorch_would_pass(recorder, format, precision):
         w13, w2 = (w._native(lambda _, array: same_memory(array)) for w in weights)
         options = Options(oracle.SILU, False, precision, False, "cutlass")
         packer = launch.LayerPacker(
-            sm90.RULES, layer_problem(torch.bfloat16, w13, w2, 2, TOP_2.spec(8), options), SMS
+            sm90.RULES, layer_problem(torch.bfloat16, w13, w2, 2, TOP_2.spec(8), options), H100
         )
         tokens = Scored(same_memory(x), None, same_memory(logits))
         scratch = 256  # the one address that is XLA's own

@@ -7,6 +7,7 @@ import sys
 import warnings
 
 import oracle
+import problems
 import pytest
 import torch
 from faulty_settings import Faulty
@@ -27,7 +28,6 @@ from moe_kernels.tuning import search, trial
 
 HOPPER = [pytest.mark.gpu, pytest.mark.hopper]
 CUTLASS = Target("cutlass", "cuda")
-SMS = 132
 
 
 @pytest.fixture(autouse=True)
@@ -78,7 +78,7 @@ def test_candidates_that_crash_hang_or_are_wrong_are_skipped(target, monkeypatch
 @pytest.mark.hopper
 def test_a_layer_follows_its_results_on_hopper():
     problem = problem_of(CUTLASS.case().layer)
-    default = sm90.RULES.schedule(problem, sm90.RULES.layer_kernels(problem), 64, SMS)
+    default = sm90.RULES.schedule(problem, sm90.RULES.layer_kernels(problem), 64, problems.H100)
     changed = dataclasses.replace(default, overlap=not default.overlap)
     tuned.save(problem, "", 64, Setting("cutlass", changed))
     tuned.save(problem, "", 16, Setting("triton"))
@@ -134,7 +134,7 @@ def test_an_interrupted_run_keeps_what_it_learnt(monkeypatch):
 
 
 def searched(problem, times, monkeypatch):
-    monkeypatch.setattr(search.Search, "_sms", lambda _: SMS)
+    monkeypatch.setattr(search.Search, "_gpu", lambda _: problems.H100)
     return search.Search(problem, "cutlass", dispatch.BACKENDS, Stopwatch(times))
 
 

@@ -23,7 +23,7 @@ struct TileConfig : TileShape<P, kRole, kTileN, kSplits, Router> {
 
   // One producer warpgroup and two consumers.
   static constexpr int kThreads = 128 * (1 + kTileConsumers + kCombines);
-  static constexpr int kBothConsumersBarrier = 2, kCombinerBarrier = 3;  // 0 and 1 are each consumer's
+  static constexpr int kBothConsumersBarrier = 1, kCombinerBarrier = 2;
   // The narrowest tiles share an SM, so that one's epilogue hides behind the other's decoding.
   static constexpr int kCtasPerSm = kTileN <= 32 ? 2 : 1;
 
@@ -42,6 +42,8 @@ struct TileConfig : TileShape<P, kRole, kTileN, kSplits, Router> {
   // A flipped tile costs the same however full it is, so only experts that then need none are cut evenly.
   static constexpr int kEvenRows = kFlips ? 2 * kWidestLoop : INT_MAX;
 
+  MOE_DEVICE static bool is_flipped(int rows) { return kFlips && rows > kWidestLoop; }
+
   // The gather keeps its rows' offsets in registers, and the widest tiles need all that are left.
   static constexpr int kProducerRegisters = kWiden ? 88 : kGather && !kPromote ? 56 : 40;
   static constexpr int kCombinedRows = kCombinedPairs + 2 * Router::kShared;  // as many tokens of top 8
@@ -51,17 +53,23 @@ struct TileConfig : TileShape<P, kRole, kTileN, kSplits, Router> {
   static constexpr int kConsumerRegisters =
       (kWarpgroups * kLaunchRegisters - kCombines * kCombinerRegisters - kProducerRegisters) / 16 * 8;
 
-  static constexpr int kTokenThreads = kGather ? 96 : 32;
+  // The producer warpgroup's first warp loads weights. The next load tokens, and the last store results,
+  // unless consumers round those to 8 bits.
+  static constexpr int kStorers = Shape::kQuantizeOutput ? 0 : kGather ? 1 : kTileConsumers;
+  static constexpr int kTokenWarps = kGather ? 3 - kStorers : 1, kTokenThreads = 32 * kTokenWarps;
 
-  // Stages take what two passes of the epilogue leave, and more passes take the rest.
+  // Stages take what the epilogue's passes leave, and more passes take the rest. A short loop gains more from
+  // room for a whole tile's results than from another stage.
+  static constexpr int kLeastPasses = kRole == Role::down && kTileN == 128 && Shape::kBlocks <= 6 ? 4 : 2;
   static constexpr int kBudget = shared_bytes_each(kCtasPerSm) - 128;
   static constexpr int kStageBytes =
       2 * kSubtileBytes + kPanels * kPanelBytes + sizeof(StageScales<Shape>) + sizeof(Tile) + 3 * 8;
-  static constexpr int kPassBytes = sizeof(typename Shape::Boxes);
-  static constexpr int kStages = (kBudget - 2 * kPassBytes) / kStageBytes;
+  static constexpr int kPassBytes = sizeof(typename Shape::Boxes) + sizeof(Tile) + 3 * 8;
+  static constexpr int kStages = (kBudget - kLeastPasses * kPassBytes) / kStageBytes;
   static constexpr int kPasses = (kBudget - kStages * kStageBytes) / kPassBytes;
-  // The producer is never more tiles ahead than this, so the queue needs no barrier for its reuse.
-  static constexpr int kQueue = kStages + 2;
+  // The producer is never more tiles ahead of the storers than this, so the queue needs no barrier for its
+  // reuse.
+  static constexpr int kQueue = kStages + kPasses + 2;
 
   static_assert(kStages >= 2 && (kCtasPerSm == 1 || kRole == Role::down) && !(kCombines && kSplits > 1));
 
@@ -73,6 +81,8 @@ struct TileConfig : TileShape<P, kRole, kTileN, kSplits, Router> {
     Tile queue[kQueue];
     cutlass::arch::ClusterTransactionBarrier full[kStages];  // producers to consumers
     cutlass::arch::ClusterBarrier empty[kStages];            // consumers to producers
+    cutlass::arch::ClusterBarrier staged[kPasses];           // consumers to storers
+    cutlass::arch::ClusterBarrier drained[kPasses];          // storers to consumers
     cutlass::arch::ClusterBarrier queued[kQueue];            // the scheduler's warp to all others
 
     MOE_DEVICE typename Shape::Boxes& boxes(int pass) { return staging[pass]; }

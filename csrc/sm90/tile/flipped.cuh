@@ -16,11 +16,11 @@ struct FlippedTile {
   using P = typename C::P;
   using Mma = Wgmma<e4m3, C::kSubtileRows>;
   using Q = Quantizer<e4m3>;
-  using Staged = typename TmaEpilogue<C>::Staged;
+  using Staged = typename HandingEpilogue<C>::Staged;
   static constexpr int kSums = C::kSubtileRows / 2, kSteps = Mainloop<C>::kSteps;
 
   Mainloop<C>& loop;
-  TmaEpilogue<C>& epilogue;
+  HandingEpilogue<C>& epilogue;
   const Tile& tile;
   float sums[2][kSums] = {};
 
@@ -38,9 +38,9 @@ struct FlippedTile {
     loop.release(loop.previous_stage());
     if constexpr (C::kLora) add_deltas();
     if constexpr (C::kQuantizeOutput)
-      quantize_out();
+      quantize_out(), epilogue.announce(tile);
     else
-      copy_out();
+      stage_boxes();
   }
 
  private:
@@ -121,24 +121,22 @@ struct FlippedTile {
     return pack<Staged>(activated(0), activated(1));
   }
 
-  // A pass takes 64 channels, and a consumer's two boxes are its two halves of tokens.
-  MOE_DEVICE void copy_out() {
+  // As `Storer::box_of` has them.
+  MOE_DEVICE void stage_boxes() {
     const float gain = this->gain();
     const int warp = loop.warp % 4, consumer = loop.warp / 4;
 #pragma unroll
-    for (int pass = 0; pass < 4; ++pass, epilogue.pass.advance()) {
+    for (int pass = 0; pass < 4; ++pass) {
       const int atom = pass / 2, first = pass % 2 * 8;
+      epilogue.hand_over([&] {
 #pragma unroll
-      for (int j = first; j < first + 8; j += 2) {
-        uint4& target =
-            epilogue.staged(consumer, warp / 2, warp % 2 * 16 + lane_id() % 16, j % 8 + lane_id() / 16);
-        cute::SM90_U32x4_STSM_N::copy(result(atom, j, 0, gain), result(atom, j, 1, gain),
-                                      result(atom, j + 1, 0, gain), result(atom, j + 1, 1, gain),
-                                      reinterpret_cast<cute::uint128_t&>(target));
-      }
-      epilogue.copy_out(tile, [&](int half) -> typename TmaEpilogue<C>::Box {
-        return {consumer * C::kAtomRows + half * C::kBoxTokens, channel(atom, first),
-                half == 0 && C::kWidestLoop >= 96};
+        for (int j = first; j < first + 8; j += 2) {
+          uint4& target = epilogue.staged(epilogue.pass.index, consumer, warp / 2,
+                                          warp % 2 * 16 + lane_id() % 16, j % 8 + lane_id() / 16);
+          cute::SM90_U32x4_STSM_N::copy(result(atom, j, 0, gain), result(atom, j, 1, gain),
+                                        result(atom, j + 1, 0, gain), result(atom, j + 1, 1, gain),
+                                        reinterpret_cast<cute::uint128_t&>(target));
+        }
       });
     }
   }

@@ -7,9 +7,10 @@
 #include <cutlass/arch/reg_reconfig.h>
 
 #include "combiner.cuh"
+#include "common/tensor_map.cuh"
 #include "flipped.cuh"
 #include "producer.cuh"
-#include "sm90/tensor_map.cuh"
+#include "storer.cuh"
 
 namespace moe {
 
@@ -17,26 +18,23 @@ template <class C>
 MOE_DEVICE void consume(const TileArgs& args, typename C::Shared& shared, int warp) {
   TileReader<C> reader;
   Mainloop<C> mainloop{shared, warp};
-  TmaEpilogue<C> epilogue{{args, shared, warp}};
+  HandingEpilogue<C> epilogue{{{args, shared}, warp}};
 
   if constexpr (C::kLora) epilogue.adapts = args.deltas && load_acquire(args.any_adapter);
 
   Tile tile;
   while (true) {
     tile = reader.next(shared);
-    epilogue.turn_to(tile);
     if (tile.expert < 0) break;
     if constexpr (C::kLora) epilogue.prefetch_deltas(tile);
-    if (const int rows = __shfl_sync(kAllLanes, tile.rows, 0); !C::kFlips || rows <= C::kWidestLoop) {
+    if (const int rows = __shfl_sync(kAllLanes, tile.rows, 0); !C::is_flipped(rows)) {
       epilogue.prefetch(tile);
       mainloop.run(rows, [&](auto& sums) { epilogue.store(tile, sums); });
     } else if constexpr (C::kFlips) {
       FlippedTile<C>{mainloop, epilogue, tile}.run();
     }
-    epilogue.announce(tile);
   }
   if constexpr (C::kRole == Role::matmul) epilogue.zero_from(tile.first_row);
-  epilogue.finish();
 }
 
 template <class C>
@@ -49,6 +47,8 @@ __global__ void __launch_bounds__(C::kThreads, C::kCtasPerSm)
   if (threadIdx.x == 0) {
     for (auto& barrier : shared.full) barrier.init(Producer<C>::kArrivals);
     for (auto& barrier : shared.empty) barrier.init(C::kConsumerWarps);
+    for (auto& barrier : shared.staged) barrier.init(C::kConsumerWarps);
+    for (auto& barrier : shared.drained) barrier.init(cute::max(C::kStorers, 1));
     for (auto& barrier : shared.queued) barrier.init(1);
   }
   if (threadIdx.x == 32) {
@@ -73,12 +73,15 @@ __global__ void __launch_bounds__(C::kThreads, C::kCtasPerSm)
   if (warp < 4) {
     cutlass::arch::warpgroup_reg_dealloc<C::kProducerRegisters>();
     Producer<C> producer{args, shared};
-    if (warp == 0)
+    if (warp == 0) {
       producer.load_weights();
-    else if constexpr (C::kGather)
+    } else if (warp > C::kTokenWarps) {
+      if constexpr (C::kStorers > 0) Storer<C>(args, shared, 3 - warp).run();
+    } else if constexpr (C::kGather) {
       producer.gather_tokens(warp - 1);
-    else if (warp == 1)
+    } else {
       producer.stream_tokens();
+    }
     asm volatile("cp.async.wait_all;" ::: "memory");
     if constexpr (C::kLora && C::kWaits) outlast_predecessor();
   } else if (!C::kCombines || warp < 4 + C::kConsumerWarps) {
@@ -98,7 +101,7 @@ struct TileGemm {
   static void load() { allow_shared_memory(tile_kernel<C>, sizeof(typename C::Shared)); }
 
   static void run(TileArgs args, const Device& device) {
-    args.weight_map = weight_map(args.weights.data);
+    args.weight_map = weight_map(args);
     const int batched_rows = (P::kExperts - 1) * args.capacity + args.rows / P::kExperts;
     if constexpr (!C::kGather)
       args.token_map = row_map(args.tokens, C::kTokenRowBytes, C::kBatchedInput ? batched_rows : args.rows);
@@ -110,19 +113,16 @@ struct TileGemm {
   }
 
  private:
-  // A load brings the next stage's part of its lines into L2 too, except where y would evict it first.
-  static constexpr auto kPromotion =
-      C::kCombines ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B : CU_TENSOR_MAP_L2_PROMOTION_L2_256B;
-
-  static CUtensorMap weight_map(const uint8_t* data) {
+  static CUtensorMap weight_map(const TileArgs& args) {
+    const uint8_t* data = args.weights.data;
     if constexpr (P::kTransposed) {
       return tensor_map<4>(data, {2 * P::kChannels, P::kK, P::kHalves, P::kExperts},
                            {P::kLineStride, 2 * P::kChannels, P::kExpertStride},
                            {128, Format::kChunkK, 1, 1});
     } else {
-      return tensor_map<4>(data, {C::kLineBytes, P::kLines, P::kHalves, P::kExperts},
-                           {P::kStepToNextLine, P::kStepToUpHalf, P::kExpertStride},
-                           {Format::kChunkBytes, C::kSubtileRows / Format::kRowsPerLine, 1, 1}, kPromotion);
+      const bool is_short = args.short_fetches || C::kCombines;  // whose y would evict the rest
+      return lines_map<P>(data, C::kSubtileRows, 1,
+                          is_short ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B : CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
     }
   }
 

@@ -9,8 +9,8 @@
 #include <cute/arch/copy_sm80.hpp>
 #include <cute/arch/copy_sm90_tma.hpp>
 
+#include "common/tensor_map.cuh"
 #include "moe/lora.cuh"
-#include "sm90/tensor_map.cuh"
 
 namespace moe {
 

@@ -1,4 +1,4 @@
-// The producer warpgroup. Its first warp picks tiles and loads their weights; the others load tokens.
+// The producer warpgroup. Its first warp picks tiles and loads their weights; the next load tokens.
 #pragma once
 
 #include <cute/arch/copy_sm90_tma.hpp>
@@ -79,9 +79,10 @@ struct Producer {
     const uint32_t place = cute::cast_smem_ptr_to_uint(shared.tokens) + 128 * row + 16 * (chunk ^ row % 8);
     TileReader<C> reader;
     for (Tile tile; (tile = reader.next(shared)).expert >= 0;) {
-      const int turns = (tile.rows - 8 * warp + 23) / 24;
-      const auto token_of = [&](int row) -> uint32_t {  // surplus rows repeat the last
-        row = min(row, tile.rows - 1);
+      const int turns = ceil_div(tile.rows - 8 * warp, kTurnRows);
+      // Surplus rows repeat the last. Given `first + more`, the compiler would keep each in a register.
+      const auto token_of = [&](int first, int more) -> uint32_t {
+        const int row = first + min(more, tile.rows - 1 - first);
         return C::kBatchedInput ? row : __ldcg(args.token_of_row + tile.first_row + row);
       };
       const uint8_t* tokens =
@@ -89,10 +90,10 @@ struct Producer {
       uint32_t offsets[kTurns][2], scaled_tokens[kScales];
 #pragma unroll
       for (int i = 0; i < 2 * kTurns; ++i)
-        offsets[i / 2][i % 2] = token_of(row + i / 2 * 24 + i % 2 * 4) * C::kTokenRowBytes;
+        offsets[i / 2][i % 2] = token_of(row, i / 2 * kTurnRows + i % 2 * 4) * C::kTokenRowBytes;
 #pragma unroll
       for (int i = 0; i < kScales * kScaledTokens; ++i)
-        scaled_tokens[i] = token_of(thread + i * C::kTokenThreads);
+        scaled_tokens[i] = token_of(thread, i * C::kTokenThreads);
 #pragma unroll 1
       for (int block = 0; block < C::kBlocks; ++block, stage.advance()) {
         fill_stage(tokens, offsets, turns, block * C::kPanels * 8 + chunk, place);
@@ -150,7 +151,7 @@ struct Producer {
   }
 
  private:
-  static constexpr int kTurns = ceil_div(C::kTileN, 24);
+  static constexpr int kTurnRows = 8 * C::kTokenWarps, kTurns = ceil_div(C::kTileN, kTurnRows);
 
   MOE_DEVICE static int first_block(const Tile& tile) { return C::split_of(tile) * C::kBlocks; }
   MOE_DEVICE auto& scales() { return shared.scales[stage.index]; }
@@ -178,8 +179,9 @@ struct Producer {
         for (int i = 0; i < 2 * C::kPanels; ++i) {
           const int lower = i % 2, panel = i / 2, byte = (C::kWiden ? 8 : 16) * (first + 8 * panel);
           visit(turn * 2 * C::kPanels + i,
-                (place ^ 64 * lower) + (24 * turn + 4 * lower) * 128 + panel * C::kPanelBytes, tokens + byte,
-                offsets[turn][lower], P::kK % Format::kChunkK == 0 || byte < C::kTokenRowBytes);
+                (place ^ 64 * lower) + (kTurnRows * turn + 4 * lower) * 128 + panel * C::kPanelBytes,
+                tokens + byte, offsets[turn][lower],
+                P::kK % Format::kChunkK == 0 || byte < C::kTokenRowBytes);
         }
       }
     };

@@ -11,6 +11,7 @@ import torch
 
 from ...common.checks import FLOATS, INTEGERS, check_choice, check_tensor, check_type, check_width
 from ...common.errors import Declined, FallbackWarning
+from ...cutlass.gpu import Gpu
 from ...formats.base import CHECKPOINT
 from ...spec.activation import SILU, Activation, as_activation
 from ...spec.problems import MatmulProblem, Options, layer_problem
@@ -26,22 +27,22 @@ Function = Callable[..., jax.Array]
 
 
 def _choose(
-    backend: str, build: Callable[[int], Function], fallback: Function, *weights: ExpertWeights
+    backend: str, build: Callable[[Gpu], Function], fallback: Function, *weights: ExpertWeights
 ) -> Function:
-    """`build` takes the count of processors. Plain JAX cannot read repacked weights."""
+    """Plain JAX cannot read repacked weights."""
     check_choice("backend", backend, _BACKENDS)
     repacked = any(matrices.layout != CHECKPOINT for matrices in weights)
     if backend == "jax":
         if repacked:
             raise Declined("the jax back end cannot serve this: the weights were repacked by prepare()")
         return fallback
-    sms = None
+    gpu = None
     try:
-        kernel = build(sms := device.hopper_sms())
+        kernel = build(gpu := device.hopper())
     except Declined as reason:
         if backend == "cutlass" or repacked:
             raise Declined(f"the cutlass back end cannot serve this: {reason}") from None
-        if sms is not None:
+        if gpu is not None:
             warnings.warn(f"moe_kernels falls back to plain JAX ({reason})", FallbackWarning, stacklevel=3)
         return fallback
     if backend == "cutlass" or repacked:
@@ -94,7 +95,7 @@ def grouped_mm(
         return plain.project(a, weights, sizes, activation, precision).astype(like.dtype)
 
     problem = MatmulProblem(torch.device("meta"), a.dtype, out_dtype, weights.spec(), activation)
-    run = _choose(backend, lambda sms: kernels.matmul(problem, sms), fallback, rhs)
+    run = _choose(backend, lambda gpu: kernels.matmul(problem, gpu), fallback, rhs)
     result = run(lhs, rhs, group_sizes.astype(jnp.int32), out)
     return result if out_sharding is None else jax.sharding.reshard(result, out_sharding)
 
@@ -147,8 +148,8 @@ def fused_moe(
     if not x.size:
         return jnp.asarray(x)
 
-    def build(sms: int) -> Function:
-        kernel = kernels.layer(problem, sms)
+    def build(gpu: Gpu) -> Function:
+        kernel = kernels.layer(problem, gpu)
         return lambda *operands: kernel(*operands, in_place)
 
     if batch_invariant and backend == "jax":

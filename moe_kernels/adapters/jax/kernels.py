@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from ...cutlass import sm90, support
+from ...cutlass.gpu import Gpu
 from ...cutlass.launch import LayerPacker, MatmulPacker
 from ...spec.problems import LayerProblem, MatmulProblem
 from ...spec.tokens import Grouped, Scored
@@ -85,10 +86,10 @@ class _CustomCall:
 
 
 @functools.cache
-def matmul(problem: MatmulProblem, sms: int) -> Callable[..., jax.Array]:
+def matmul(problem: MatmulProblem, gpu: Gpu) -> Callable[..., jax.Array]:
     """Builds the kernel or raises `Declined`, as `layer` does."""
     support.check_matmul(problem)
-    packer = MatmulPacker(sm90.RULES, problem, sms)
+    packer = MatmulPacker(sm90.RULES, problem, gpu)
     library, width = handler.library_name(packer.source), problem.weights.n // (1 + problem.activation.gated)
 
     def run(a: jax.Array, weights: ExpertWeights, sizes: jax.Array, out: jax.Array | None) -> jax.Array:
@@ -101,9 +102,9 @@ def matmul(problem: MatmulProblem, sms: int) -> Callable[..., jax.Array]:
 
 
 @functools.cache
-def layer(problem: LayerProblem, sms: int) -> Callable[..., jax.Array]:
+def layer(problem: LayerProblem, gpu: Gpu) -> Callable[..., jax.Array]:
     support.check_layer(problem)
-    packer = LayerPacker(sm90.RULES, problem, sms)
+    packer = LayerPacker(sm90.RULES, problem, gpu)
     library = handler.library_name(packer.source)
 
     def run_chunk(x: jax.Array, logits: jax.Array, *rest: Any) -> jax.Array:

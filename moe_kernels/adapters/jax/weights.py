@@ -18,7 +18,7 @@ from ...spec.switches import switch
 from ...spec.weights import ExpertWeights as Native
 from ...spec.weights import as_checkpoint
 from . import arrays
-from .device import hopper_sms
+from .device import hopper
 
 _FACTS = ("format", "shape", "block", "interleaved", "layout")
 
@@ -146,7 +146,7 @@ class ExpertWeights:
             return self
         for_fp8 = input_precision(activation_precision or "16bit", self.format) == "fp8"
         try:
-            hopper_sms()
+            hopper()
             return self._copy_of(sm90.FAMILY.prepare(self._native(arrays.to_torch), for_fp8))
         except Declined:
             return self

@@ -12,7 +12,7 @@ def _rules(chip: Chip) -> Rules:
         shared_tilings=lambda shared: (schedule.WIDE, schedule.WIDE),
         schedule_tiles=schedule.schedule_tiles,
         matmul_tilings=lambda weights: schedule.TILINGS,
-        schedule_matmul=lambda tilings, rows: (schedule.choose_tiling(rows), False),
+        schedule_matmul=lambda weights, tilings, rows, gpu: (schedule.choose_tiling(rows), False),
     )
 
 

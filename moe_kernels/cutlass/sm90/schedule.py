@@ -1,116 +1,99 @@
-"""Chooses the tiles and settings that serve a token count. The thresholds were measured on an H100.
+"""Ranks tilings by a cost model that was fitted to an H100 and an H200. `rows` are an average expert's."""
 
-`rows` are always those of an average expert.
-"""
+import math
+from itertools import product
 
 from ...common.memory import ceil_div
-from ...jit import args
 from ...spec.problems import LayerProblem
 from ...spec.projection import Projection
 from ..gemv import Gemv
+from ..gpu import Gpu
 from ..rules import Kernels, Schedule, Tiling, Tilings, shared_layer, tile_precision
-from . import kernels as built
-from .kernels import COMBINING, LIGHT_ROWS, MEDIUM, NARROW, PAIRED, SLIM, SPLIT, WIDE, y_bytes
+from .kernels import PAIRED, is_decoded, shared_tilings, tiles, y_bytes
 
-_TILE_ROWS = args.constant("kTileRows")
+_LOADED_BYTES, _DECODED_WEIGHTS, _COMBINED_BYTES = 40, 72, 7  # that an SM gets through in a clock
+_PAIRED_SHARE = 0.85  # of those clocks, where one CTA's epilogue hides behind another's loop
+_TAIL_TILES, _LAST_SWEEP_CLOCKS = 0.28, 13000  # while most SMs are done
+# What is added to the weights' time in DRAM, as a share of it.
+_WIDTH_COST = 0.072  # by tiles of 128 tokens: wider ones have fewer stages in flight
+_KEEPING_COST = 0.021  # if they stay in L2, and evict all else
+_REREAD_COST = 0.26  # if they do not, for each further tile of an expert
+_SWEEP, _ROOM, _CROWD = 1 / 14, 0.17, 0.25  # of L2: y that a sweep aims at, that stays, and that evicts
+_HEAVY_Y, _FULL_SWEEP = 0.2, 0.9  # of the weights, and of a sweep: combiners then fall behind
+_OVERLAP_WAVES = 32  # overlap fills the last, and stalls each a little
+_QUEUED_ROWS, _QUEUED_WAVES = 24, 5  # up has gathers that wait behind the weights, and a short last wave
 _SHARED_SHARE = 0.25  # of the SMs: with more tiles, a shared expert fills enough of up's last wave
-_ONE_TILE_ROWS = 40  # up to this, nearly every expert is one narrow tile wide
-# The widest needs two full tiles to gain.
-_LEAST_ROWS = {NARROW: 0, SLIM: _ONE_TILE_ROWS, MEDIUM: _ONE_TILE_ROWS, WIDE: 384}
-_SHORTEST_K_BYTES = 256  # two stages, beside which y is at its largest
-_SWEEP_BYTES, _MAX_SWEEP_BYTES = 2.5e6, 10e6  # of y: what a sweep aims at, and the most that stays in L2
-_KEPT_Y_BYTES = 40e6  # this much stays in L2 if the weights leave it first
-_DISCARDED_Y_BYTES = 3e6, 64e6  # less is not worth the 0.7 us that it takes, and more has mostly left L2
-_SPLIT_WAVES = 5  # with more waves of tiles, the last one's idle SMs cost less than a second y
-_OVERLAP_WAVES, _DECODED_OVERLAP_WAVES = 32, 7  # overlap stalls each tile a little, most where it decodes
-_GUESS_ROWS, _GUESS_TILES = 0.25, 32  # enough experts have tokens, and the first wave covers several
-
-# A limit on the stages in flight shortens DRAM's queues, but costs time if a few long tiles run last.
-_IN_FLIGHT, _DECODED_IN_FLIGHT = 2, 3  # enough to saturate DRAM; decoded weights have smaller stages
-_DECODED_LIMIT_K, _DECODED_LIMIT_ROWS = 2048, 32  # tiles are short, and DRAM binds them and not the decode
-_LIMIT_ROWS, _LIMIT_EXPERTS = 24, 32  # up has gathers that wait in those queues, and many tiles
-_BUSY_SWEEP_BYTES, _SHORTEST_BUSY_SWEEP_BYTES = 6e6, 3.5e6  # beyond, combiners fall behind and y leaves L2
 
 
-def choose_tiling(choices: Tilings, rows: float) -> Tiling:
-    plain = [tiling for tiling in choices if tiling in _LEAST_ROWS]
-    return next((tiling for tiling in reversed(plain) if rows >= _LEAST_ROWS[tiling]), plain[0])
+def _clocks(
+    gpu: Gpu, weights: Projection, precision: str | None, rows: float, tiling: Tiling, once: bool, y: bool
+) -> float:
+    """About the longer of the SMs' and DRAM's. `once` is `weights_read_once`; `y` is read again."""
+    decoded, size = is_decoded(weights, precision), weights.dtype.itemsize / weights.traits.packing
+    busy = -math.expm1(-rows)  # the share of experts that have rows
+    parts = (1 + (rows / busy / tiling.tile_n) ** 3) ** (1 / 3)  # of such an expert, as loads scatter
+    products = gpu.products_per_clock * (2 if precision else 1)
+    each = rows / busy / parts / products + size / _LOADED_BYTES + decoded / _DECODED_WEIGHTS
+    tail = _TAIL_TILES * each * weights.n * weights.k / tiles(weights) / tiling.splits
+    count = weights.experts * busy * weights.n * weights.k
+    sm_clocks = count * parts * each * (_PAIRED_SHARE if tiling in PAIRED else 1)
+
+    width = max(tiling.tile_n / 128, gpu.wants_long_fetches and not decoded)  # those need no more stages
+    again = (parts - 1) * _REREAD_COST if once else _KEEPING_COST
+    dram_bytes = count * size * (1 + _WIDTH_COST * width**2 + again)
+    if written := y * y_bytes(weights, rows) * tiling.splits:
+        held = written / (tiles(weights) if tiling.combines else 1) / gpu.l2_bytes
+        dram_bytes += 2 * written * (min(1, max(0, held / _ROOM - 1)) if once else 1)
+    if tiling.combines:
+        sm_clocks, tail = sm_clocks + written / _COMBINED_BYTES, tail + _LAST_SWEEP_CLOCKS
+    return (sm_clocks**4 + (dram_bytes / gpu.bytes_per_clock) ** 4) ** 0.25 / gpu.sms + tail
 
 
-def reads_weights_once(rows: float) -> bool:
-    """One policy serves all experts: a mixture evicts the halves of lines that TMA has prefetched."""
-    return rows <= _ONE_TILE_ROWS
+def _waves(weights: Projection, tiling: Tiling, rows: float, gpu: Gpu) -> float:
+    return weights.experts * max(min(rows, 1), rows / tiling.tile_n) * tiles(weights) / gpu.sms
 
 
-def schedule_matmul(tilings: Tilings, rows: float) -> tuple[Tiling, bool]:
-    return choose_tiling(tilings, rows), reads_weights_once(rows)
-
-
-def _has_shortest_k(w2: Projection) -> bool:
-    return w2.k * w2.dtype.itemsize <= _SHORTEST_K_BYTES
-
-
-def _gains_by_combining(w2: Projection, rows: float) -> bool:
-    # Wider experts read their weights twice, which only the shortest K makes up for.
-    few_rows = rows <= LIGHT_ROWS if _has_shortest_k(w2) else reads_weights_once(rows)
-    stays_in_l2 = y_bytes(w2, rows, _TILE_ROWS) <= _MAX_SWEEP_BYTES
-    return few_rows and stays_in_l2 and y_bytes(w2, rows, w2.n) >= built.COMBINED_Y_BYTES
-
-
-def _stages_in_flight(problem: LayerProblem, rows: float, combines: bool) -> tuple[int, int]:
-    """Of up and down."""
-    w13, w2, shortest = problem.w13, problem.w2, _has_shortest_k(problem.w2)
-    if built.is_decoded(w13, tile_precision(problem)):
-        return _DECODED_IN_FLIGHT * (w13.k <= _DECODED_LIMIT_K and rows < _DECODED_LIMIT_ROWS), 0
-    queues = _LIMIT_ROWS <= rows <= LIGHT_ROWS and w13.experts >= _LIMIT_EXPERTS
-    up = _IN_FLIGHT * (queues and not (combines and shortest))
-    busy = _SHORTEST_BUSY_SWEEP_BYTES if shortest else _BUSY_SWEEP_BYTES
-    if combines and y_bytes(w2, rows, _TILE_ROWS) > busy:
-        return up, 1
-    return up, _IN_FLIGHT * (w2.k <= built.SHORT_K and rows <= MEDIUM.tile_n)
-
-
-def _waves(weights: Projection, tiling: Tiling, rows: float, sms: int) -> float:
-    parts = weights.experts * max(min(rows, 1), rows / tiling.tile_n)
-    return parts * ceil_div(weights.n, _TILE_ROWS) / sms
-
-
-def shared_sms(problem: LayerProblem, chosen: Schedule, tokens: int, rows: float, sms: int) -> int:
-    """Those that up leaves to a shared expert's few tiles, if down then uses them or they cost little."""
-    if (shared := shared_layer(problem)) is None or isinstance(up := chosen.up, Gemv):
-        return 0
-    tiles = ceil_div(tokens, built.shared_tilings(shared)[0].tile_n) * ceil_div(shared.w13.n, _TILE_ROWS)
-    waves = _waves(problem.w13, up, rows, sms)
-    return tiles if tiles <= _SHARED_SHARE * sms and (chosen.overlap or tiles * waves <= sms) else 0
+def schedule_matmul(weights: Projection, tilings: Tilings, rows: float, gpu: Gpu) -> tuple[Tiling, bool]:
+    choices = product(tilings, (True, False))
+    return min(choices, key=lambda each: _clocks(gpu, weights, None, rows, each[0], each[1], False))
 
 
 def schedule_tiles(
-    problem: LayerProblem, kernels: Kernels, rows: float, sms: int, is_shard: bool
+    problem: LayerProblem, kernels: Kernels, rows: float, gpu: Gpu, is_shard: bool
 ) -> Schedule:
-    w13, w2 = problem.w13, problem.w2
-    up, down = choose_tiling(kernels.up_tilings, rows), choose_tiling(kernels.down_tilings, rows)
+    w13, w2, precision, has_y = problem.w13, problem.w2, tile_precision(problem), not problem.arrival.batched
 
-    # On a shard, the few warps that combine would go through mostly empty tokens.
-    if COMBINING in kernels.down_tilings and not is_shard and _gains_by_combining(w2, rows):
-        down = COMBINING
-    elif (
-        SPLIT in kernels.down_tilings and rows > NARROW.tile_n and _waves(w2, down, rows, sms) <= _SPLIT_WAVES
-    ):
-        down = SPLIT
-    for paired in PAIRED:
-        if paired in kernels.down_tilings and rows <= paired.tile_n / 2:  # few experts exceed a tile
-            down = paired
-    y, decoded = y_bytes(w2, rows, w2.n), built.is_decoded(w13, tile_precision(problem))
-    keeps_y = rows <= LIGHT_ROWS and (down.combines or y <= _KEPT_Y_BYTES)  # worth a few second reads
-    up_in_flight, down_in_flight = _stages_in_flight(problem, rows, down.combines)
+    def clocks(choice: tuple[Tiling, Tiling, bool]) -> float:
+        up, down, once = choice
+        if down.combines and (is_shard or not once):  # a shard's combiners would find mostly empty tokens
+            return math.inf
+        sides = (w13, up, False), (w2, down, has_y)
+        return sum(_clocks(gpu, weights, precision, rows, its, once, y) for weights, its, y in sides)
+
+    up, down, once = min(product(kernels.up_tilings, kernels.down_tilings, (True, False)), key=clocks)
+    y, waves = y_bytes(w2, rows) / gpu.l2_bytes, _waves(w13, up, rows, gpu)
+    sweeps = y / tiles(w2) / _SWEEP * down.combines  # that one tile of every expert would fill
+    is_plain = not is_decoded(w2, precision)
+    # Long fetches wait in L2, where y evicts them. Two stages in flight still saturate DRAM.
+    crowded = once and gpu.wants_long_fetches and y > _CROWD and is_plain
+    is_heavy = sweeps > 1 and is_plain and 2 * rows > _HEAVY_Y * w2.k * w2.dtype.itemsize
     return Schedule(
         up,
         down,
-        overlap=_waves(w13, up, rows, sms) <= (_DECODED_OVERLAP_WAVES if decoded else _OVERLAP_WAVES),
-        guess_first_tile=_GUESS_ROWS <= rows <= MEDIUM.tile_n and w13.n <= _GUESS_TILES * _TILE_ROWS,
-        weights_read_once=reads_weights_once(rows) or keeps_y,
-        discard_scratch=down.combines or _DISCARDED_Y_BYTES[0] <= y <= _DISCARDED_Y_BYTES[1],
-        up_stages_in_flight=up_in_flight,
-        down_stages_in_flight=down_in_flight,
-        sweep_width=max(1, round(_SWEEP_BYTES / y_bytes(w2, rows, _TILE_ROWS))) if down.combines else 0,
+        overlap=waves <= _OVERLAP_WAVES,
+        guess_first_tile=True,
+        weights_read_once=once,
+        discard_scratch=once and y >= _SWEEP and (down.combines or y <= 1),
+        up_stages_in_flight=2 * (crowded and rows >= _QUEUED_ROWS and waves >= _QUEUED_WAVES),
+        down_stages_in_flight=1 if is_heavy else 2 * (crowded or sweeps > _FULL_SWEEP),
+        sweep_width=max(1, round(1 / sweeps)) if sweeps else 0,
     )
+
+
+def shared_sms(problem: LayerProblem, chosen: Schedule, tokens: int, rows: float, gpu: Gpu) -> int:
+    """Those that up leaves to a shared expert's few tiles, if down then uses them or they cost little."""
+    if (shared := shared_layer(problem)) is None or isinstance(up := chosen.up, Gemv):
+        return 0
+    count = ceil_div(tokens, shared_tilings(shared)[0].tile_n) * tiles(shared.w13)
+    is_cheap = chosen.overlap or count * _waves(problem.w13, up, rows, gpu) <= gpu.sms
+    return count if count <= _SHARED_SHARE * gpu.sms and is_cheap else 0

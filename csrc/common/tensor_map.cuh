@@ -6,7 +6,7 @@
 
 #include <array>
 
-#include "common/launch.cuh"
+#include "launch.cuh"
 
 namespace moe {
 
@@ -37,6 +37,14 @@ CUtensorMap tensor_map(const void* base, std::array<cuuint64_t, kRank> shape,
   if (status != CUDA_SUCCESS)
     throw std::runtime_error("cuTensorMapEncodeTiled failed with error " + std::to_string(status));
   return map;
+}
+
+// Of a `Projection` whose lines run along K. A box is a chunk of so many `rows`, in each of so many `halves`.
+template <class P>
+CUtensorMap lines_map(const uint8_t* data, uint32_t rows, uint32_t halves, CUtensorMapL2promotion promotion) {
+  return tensor_map<4>(data, {P::kLineBytes, P::kLines, P::kHalves, P::kExperts},
+                       {P::kStepToNextLine, P::kStepToUpHalf, P::kExpertStride},
+                       {P::Format::kChunkBytes, rows / P::Format::kRowsPerLine, halves, 1}, promotion);
 }
 
 }  // namespace moe
