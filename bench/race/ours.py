@@ -1,6 +1,5 @@
 """moe_kernels as an entrant. It is imported late, so that each process can choose its checkout."""
 
-import inspect
 import os
 import sys
 from collections.abc import Callable
@@ -75,13 +74,10 @@ def named(case: str, backend: str = "auto") -> "FusedMoE":
 
 
 def moe_kernels_layer(layer: Layer, backend: str) -> Callable:
-    """`moe_kernels:BACKEND`, with `+sm_80` for another chip's kernels or `+unordered` for atomic sums."""
-    backend, *flags = backend.split("+")
-    for flag in flags:
-        if flag.startswith("sm_"):
-            os.environ["MOE_KERNELS_CHIP"] = flag
-        elif flag != "unordered":
-            raise Unserved(f"there is no option +{flag}")
+    """`moe_kernels:BACKEND`, with `+sm_80` for another chip's kernels."""
+    backend, _, chip = backend.partition("+")
+    if chip:
+        os.environ["MOE_KERNELS_CHIP"] = chip
     import moe_kernels
 
     case = layer.case
@@ -92,11 +88,8 @@ def moe_kernels_layer(layer: Layer, backend: str) -> Callable:
         return lambda x, scale, counts, rows: batched(
             x, w13, w2, counts, x_scale=scale, expected_rows=int(rows), **options
         )
-    options = {"deterministic": False} if "unordered" in flags else {}
-    if options.keys() - inspect.signature(moe_kernels.FusedMoE).parameters.keys():
-        raise Unserved("this version has no unordered sums")
     try:
-        moe = fused_moe(layer, backend=backend, **options)
+        moe = fused_moe(layer, backend=backend)
     except (ValueError, moe_kernels.Declined) as refusal:
         raise Unserved(f"this version refuses the layer: {refusal}") from refusal
     if case.ranks > 1:
