@@ -67,6 +67,12 @@ def gpu_target(request):
 
 
 @pytest.fixture
+def combining(monkeypatch):
+    """Hopper's down combines wherever it can, whatever the cost model makes of this GPU."""
+    monkeypatch.setattr("moe_kernels.cutlass.sm90.schedule._LAST_SWEEP_CLOCKS", -1e12)
+
+
+@pytest.fixture
 def repacking_on_the_cpu(monkeypatch):
     repack_on_the_cpu(monkeypatch)
 

@@ -109,7 +109,7 @@ def test_a_shared_expert_of_any_width_and_format(target, format, own, width, opt
 
 
 @pytest.mark.parametrize("own", ["fp8-block", "dense"])
-def test_a_down_that_combines_adds_it_too(gpu_target, own):
+def test_a_down_that_combines_adds_it_too(gpu_target, own, combining):
     built = block(gpu_target, "fp8-block", own, shape=(64, 2048, 256), routing=Routing(8))
     built.check(4, 100, 600, 3000)
     assert not gpu_target.has_hoppers_kernels or "combines=True" in built.layer.explain(tokens=600)
@@ -349,8 +349,10 @@ def test_what_does_not_fit_is_named():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("tokens", [2, 40, 600])
-def test_soak_with_adapters(gpu_target, tokens):
-    """Up to nine launches overlap here. At 600, down combines."""
+def test_soak_with_adapters(gpu_target, tokens, request):
+    """Up to nine launches overlap here."""
+    if tokens == 600:
+        request.getfixturevalue("combining")
     shape = experts, hidden, width = 64, 2048, 256
     _, weight, _ = router_inputs(gpu_target, experts, hidden, 1, BF16, BF16)
     layer = block(gpu_target, "fp8-block", "dense", shape=shape, routing=Routing(8), router=weight).layer

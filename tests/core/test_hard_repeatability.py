@@ -130,7 +130,7 @@ def test_batch_invariance_covers_the_router_and_the_shared_expert(target):
         ("fp8-block", 600, {"shape": (128, 2048, 256), "routing": Routing(8)}),  # down combines
     ],
 )
-def test_soak(gpu_target, format, tokens, options):
+def test_soak(gpu_target, format, tokens, options, combining):
     """140,000 replays in all, with changing routing, beside a stream that competes for the chip."""
     case = gpu_target.case(format, **options)
     x, logits = case.inputs(tokens)

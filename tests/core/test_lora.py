@@ -143,7 +143,7 @@ def test_any_rank_width_and_dtype(target, rank, dtype):
     adapted(target, rank=rank, dtype=dtype, shape=(3, 50, 27)).check(*some_counts(target))
 
 
-def test_a_large_layer(gpu_target):
+def test_a_large_layer(gpu_target, combining):
     """On Hopper its down combines while it runs."""
     adapted(gpu_target, "fp8-block", shape=(64, 2048, 256), routing=Routing(8)).check(4, 100, 600, 3000)
 
