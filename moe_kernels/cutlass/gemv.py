@@ -26,6 +26,7 @@ SHORT_UNROLL, _LONG_UNROLL = 2, 4  # long turns take fewer instructions, and twi
 _TASK_TURNS = 1.1  # what starting a task and keeping its sums cost, in turns
 _SHARD_TASKS, _SHARD_TASK_UNITS = 8, 8  # for each CTA and expert, unless they would be shorter than this
 _LONG_INPUT_BYTES = 100 << 10  # that fit beside rings of long turns
+_SMALL_CHIP_KB = 128  # below this, rings crowd out tokens, and memory is too slow to need long ones
 _RESERVED_BYTES = 7 << 10  # by the driver, and for the routing and alignment
 
 
@@ -100,11 +101,17 @@ def is_paired(chip: Chip, problem: LayerProblem) -> bool:
     return has_room and bool(w2.traits.repacking) and units <= 2 * WARPS * _TURNS * SHORT_UNROLL
 
 
+def _unroll(chip: Chip, weights: Projection) -> int:
+    if chip.shared_kb < _SMALL_CHIP_KB and weights.traits.packing > 1:
+        return 1  # wider formats are copied two units at a time
+    return _LONG_UNROLL if chip == HOPPER and not weights.traits.repacking else SHORT_UNROLL
+
+
 def choose(chip: Chip, weights: Projection, top_k: int, down: bool) -> tuple[Gemv, Gemv]:
     """K is cut so that one token takes the fewest turns. The second is for a shard, where a single expert
     must already keep most warps busy, and more rows of input need room."""
     strips, units = weights.n // _STRIP, ceil_div(weights.k, _unit_k(weights))
-    unroll = _LONG_UNROLL if chip == HOPPER and not weights.traits.repacking else SHORT_UNROLL
+    unroll = _unroll(chip, weights)
 
     def items(visits: int) -> int:
         return ceil_div(strips, chip.sms) * visits if down else ceil_div(strips * visits, chip.sms)
@@ -116,7 +123,7 @@ def choose(chip: Chip, weights: Projection, top_k: int, down: bool) -> tuple[Gem
     finer = max(splits, min(ceil_div(_SHARD_TASKS, items(1)), ceil_div(units, _SHARD_TASK_UNITS)))
     rows = _ROUND_ROOM * top_k if down else _MAX_SHARD_TOKENS
     has_room = rows * input_stride(weights) <= _LONG_INPUT_BYTES
-    return Gemv(unroll, splits), Gemv(unroll if has_room else SHORT_UNROLL, finer, shard=True)
+    return Gemv(unroll, splits), Gemv(unroll if has_room else min(unroll, SHORT_UNROLL), finer, shard=True)
 
 
 def for_shared(chip: Chip, shared: LayerProblem) -> tuple[Gemv, Gemv]:
