@@ -150,34 +150,33 @@ class Call:
         room = max(self.problem.top_k, math.ceil(_ROUND_ROOM * self.share * pairs))
         return min(pairs, room) if self.up.shard else pairs
 
-    def _beside(self, side: int) -> list[tuple[Gemv, Projection]]:
-        """The routed experts' up (0) or down (1), then any shared expert's."""
-        layers = [(self.problem, (self.up, self.down))]
+    def _parts(self, down: bool) -> list[tuple[Gemv, Projection]]:
+        """What the kernel of up, or of down, runs: the routed experts, then any shared expert."""
+        layers = [(self.problem, self.up, self.down)]
         if (shared := self.problem.shared) is not None:
-            layers.append((shared, for_shared(self.chip, shared)))
-        return [(gemvs[side], (layer.w13, layer.w2)[side]) for layer, gemvs in layers]
+            layers.append((shared, *for_shared(self.chip, shared)))
+        return [(second, layer.w2) if down else (first, layer.w13) for layer, first, second in layers]
 
-    def _memory(self, side: int) -> Memory:
-        (gemv, weights), *shared = both = self._beside(side)
-        ring, tokens, pairs = max(each.ring_bytes(its) for each, its in both), self.tokens, self.round_pairs
-        if not all(its.traits.repacking for _, its in both):  # swizzled rows start on a multiple
+    def _memory(self, down: bool) -> Memory:
+        (gemv, weights), *shared = parts = self._parts(down)
+        ring, tokens, pairs = max(each.ring_bytes(its) for each, its in parts), self.tokens, self.round_pairs
+        if not all(its.traits.repacking for _, its in parts):  # swizzled rows start on a multiple
             ring = ceil_div(ring, 1024) * 1024
-        inputs = pairs * input_stride(weights) if side else tokens * token_stride(self.problem)
-        sizes = [WARPS * ring, inputs, gemv.partial_bytes(weights, pairs, self.sms), 0, 0]
-        for its, its_weights in shared:
-            sizes[3:] = (
-                side * tokens * input_stride(its_weights),
-                its.partial_bytes(its_weights, tokens, self.sms),
-            )
+        inputs = pairs * input_stride(weights) if down else tokens * token_stride(self.problem)
+        # In up, a shared expert reads the routed experts' tokens.
+        shared_inputs = sum(tokens * input_stride(its) for _, its in shared) if down else 0
+        partials = gemv.partial_bytes(weights, pairs, self.sms)
+        shared_partials = sum(each.partial_bytes(its, tokens, self.sms) for each, its in shared)
+        sizes = WARPS * ring, inputs, partials, shared_inputs, shared_partials
         return Memory(ring, *accumulate(ceil_div(size, 16) * 16 for size in sizes))
 
     @functools.cached_property
     def memory(self) -> tuple[Memory, Memory]:
         """Of up and down."""
-        return self._memory(0), self._memory(1)
+        return self._memory(down=False), self._memory(down=True)
 
     def fits(self) -> bool:
-        terms = (sum(gemv.terms_bytes(weights) for gemv, weights in self._beside(side)) for side in (0, 1))
+        terms = (sum(gemv.terms_bytes(its) for gemv, its in self._parts(down)) for down in (False, True))
         most = max(memory.size + its for memory, its in zip(self.memory, terms, strict=True))
         has_room = most + _RESERVED_BYTES <= self.chip.shared_kb << 10
         tokens = _MAX_SHARD_TOKENS if self.up.shard else _MAX_TOKENS
