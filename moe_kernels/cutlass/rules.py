@@ -94,7 +94,8 @@ def local_share(problem: LayerProblem, global_experts: int) -> float:
 
 
 def mean_rows(problem: LayerProblem, tokens: int, global_experts: int) -> float:
-    return tokens * problem.top_k / max(problem.w2.experts, global_experts)
+    """Never zero: cost models divide by it."""
+    return max(tokens, 1) * problem.top_k / max(problem.w2.experts, global_experts)
 
 
 @dataclass(frozen=True, kw_only=True)

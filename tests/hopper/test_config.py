@@ -42,6 +42,12 @@ def test_every_token_count_runs_a_kernel_that_was_built(format, shape, gpu):
     assert widths[-1] >= 128 and (widths == sorted(widths) or gpu not in (H100, H200))
 
 
+def test_no_tokens_get_the_schedule_of_one():
+    problem = problems.layer("dense", 128, 2048, 768, 8, batch_invariant=True)
+    kernels = RULES.layer_kernels(problem)
+    assert RULES.schedule(problem, kernels, 0, H100) == RULES.schedule(problem, kernels, 1, H100)
+
+
 def test_gemvs_serve_a_few_tokens_unless_bits_must_not_depend_on_the_batch():
     problem = problems.layer("dense", 128, 2048, 768, 8)
     assert [isinstance(s.up, Gemv) for s in schedules(problem)[1][:5]] == [True] * 4 + [False]
