@@ -8,7 +8,7 @@ import pytest
 import torch
 from machine_code import needs_nvcc, sass
 
-from moe_kernels.cutlass import chips, families, launch, logits, support
+from moe_kernels.cutlass import chips, families, logits, source, support
 from moe_kernels.jit import build
 from moe_kernels.spec.problems import LogitsProblem
 
@@ -44,7 +44,7 @@ def built(text, chip, tmp_path, card=None):
 
 def layer_source(chip, name):
     support.check(chip, problem := problems.LAYERS[name]())
-    return launch.LayerPacker(families.RULES[chip], problem, problems.A100).source
+    return source.layer_source(families.RULES[chip], problem)
 
 
 @pytest.mark.parametrize(("chip", "name"), [(chip, name) for chip in BUILDS for name in BUILDS[chip]])
@@ -66,7 +66,7 @@ def test_a_hopper_that_stands_in_uses_none_of_its_own_features(tmp_path):
 def test_a_transposed_matmul_builds_without_spills_or_traps(tmp_path):
     chip = chips.CHIPS["sm_86"]
     spec = dataclasses.replace(problems.weights("dense", 8, 512, 2048), strides=(512 * 2048, 1, 512))
-    text = launch.MatmulPacker(families.RULES[chip], problems.matmul(spec), problems.A100).source
+    text = source.matmul_source(families.RULES[chip], problems.matmul(spec))
     assert "LDSM.16.MT88" in built(text, chip, tmp_path)
 
 

@@ -65,7 +65,7 @@ inline void decode(Statement& s) {
         {{"ldmatrix"}, decode_load_matrices},
         {{"movmatrix"}, decode_move_matrix},
         {{"mma"}, decode_mma},
-        {{"prefetch", "createpolicy", "fence", "membar"}, [](Statement& s) { s.modifiers.clear(); }},
+        {{"prefetch", "fence", "membar"}, [](Statement& s) { s.modifiers.clear(); }},
         {{"nanosleep"}, [](Statement& s) { s.take("u32"), s.emit_yielding(every_lane); }},
         {{"ret", "exit"}, [](Statement& s) { s.take("uni"), s.emit_branch(every_lane, Instruction::kExit); }},
         {{"trap", "brkpt"}, [](Statement& s) { decode_fault(s, "the kernel trapped"); }},
