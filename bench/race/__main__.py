@@ -8,6 +8,7 @@ entrant did not start or was wrong.
 import argparse
 import contextlib
 import importlib.metadata
+import itertools
 import json
 import os
 import sys
@@ -81,7 +82,7 @@ def main() -> None:
     add("--rounds", type=positive, default=3, help="turns, of which a time is the median")
     add("--at-once", type=positive, default=16, help="processes on the GPU together")
     add("--patience", type=float, default=240, help="seconds allowed for compiling")
-    add("--json", type=Path, help="where to write the raw results, after each wave")
+    add("--json", type=Path, help="where to write the raw results, after each case")
     options = parser.parse_args()
     options.tokens = options.tokens and sorted(set(options.tokens))
     if not cases.ON_GPU and options.set != ["tiny"]:
@@ -96,8 +97,7 @@ def main() -> None:
     run = results.Run(cases.device_name(), library_versions(), entered, [])
     if options.json:
         run.write(options.json)  # so that a bad path fails now
-    for wave in waves:
-        rows, versions = race(wave, options)
+    for rows, versions in itertools.chain.from_iterable(race(wave, options) for wave in waves):
         run.rows += rows
         run.versions |= versions
         if options.json:

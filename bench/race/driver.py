@@ -5,6 +5,7 @@ import multiprocessing
 import statistics
 import time
 from argparse import Namespace
+from collections.abc import Iterator
 from multiprocessing.connection import Connection
 
 from .cases import CASES
@@ -37,8 +38,8 @@ def take_turns(pipes: dict[Lane, Connection], figure: str, tokens: int, rounds: 
     return {lane: statistics.median(samples) for lane, samples in times.items() if len(samples) == rounds}
 
 
-def race(lanes: list[Lane], options: Namespace) -> tuple[list[Row], dict[str, str]]:
-    """The rows of the lanes that finished, and the version of each checkout of ours."""
+def race(lanes: list[Lane], options: Namespace) -> Iterator[tuple[list[Row], dict[str, str]]]:
+    """For each case, the rows of the lanes that finished, and the version of each checkout of ours."""
     context, pipes, workers = multiprocessing.get_context("spawn"), {}, []
     counts = {case: options.tokens or list(CASES[case].token_counts) for case, _ in lanes}
     try:
@@ -61,21 +62,22 @@ def race(lanes: list[Lane], options: Namespace) -> tuple[list[Row], dict[str, st
             if version:
                 versions[Entrant("moe_kernels", lane[1].checkout).name] = version
             print(f"{label(lane)} ready after {time.monotonic() - start:.0f} s", flush=True)
-        return time_cells({lane: pipes[lane] for lane in ready}, ready, counts, options), versions
+        for case, its_counts in counts.items():
+            its_pipes = {lane: pipes[lane] for lane in ready if lane[0] == case}
+            yield time_case(its_pipes, ready, its_counts, options), versions
     finally:
         for worker in workers:
             worker.kill()
             worker.join()
 
 
-def time_cells(
-    pipes: dict[Lane, Connection], facts: dict[Lane, dict], counts: dict[str, list[int]], options: Namespace
+def time_case(
+    pipes: dict[Lane, Connection], facts: dict[Lane, dict], counts: list[int], options: Namespace
 ) -> list[Row]:
-    cells = [(case, tokens) for case in counts for tokens in counts[case]]
-    turns = [("us", *cell) for cell in cells]
-    turns += [("host_us", *cell) for cell in cells if options.host and cell[1] <= MOST_HOST_TOKENS]
-    for figure, case, tokens in turns:
-        asked = [lane for lane in pipes if lane[0] == case and (figure == "us" or lane[1].is_ours)]
+    turns = [("us", tokens) for tokens in counts]
+    turns += [("host_us", tokens) for tokens in counts if options.host and tokens <= MOST_HOST_TOKENS]
+    for figure, tokens in turns:
+        asked = [lane for lane in pipes if figure == "us" or lane[1].is_ours]
         medians = take_turns({lane: pipes[lane] for lane in asked}, figure, tokens, options.rounds)
         for lane in asked:
             if lane in medians:
@@ -86,5 +88,5 @@ def time_cells(
     return [
         judged({"case": case, "entrant": entrant.name, "tokens": tokens} | facts[case, entrant][tokens])
         for case, entrant in pipes
-        for tokens in counts[case]
+        for tokens in counts
     ]
