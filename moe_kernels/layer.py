@@ -182,12 +182,19 @@ class FusedMoE(ExpertState):
                 warnings.warn(WORKSPACE_IN_USE, stacklevel=1)
                 workspace = None
         w13, w2, routing, norm = self._traced() if observed else self._current()
+        is_bare = (
+            not observed and token_ids is expert_map is out is workspace is lora is shared_expert is None
+        )
+        if is_bare and (y := self._repeats.run(rows, router_logits)) is not None:
+            return y
         tokens = Scored.by(routing, rows, expert_map, router_logits, token_ids, norm)
         tokens.shared, tokens.lora, tokens.lora_ids = shared, lora, lora_ids
         if observed:
             y = ops.call_layer(tokens, w13, w2, routing, self._options, target)
         else:
             runner = self._runner(rows.dtype, routing.top_k, experts, shared, rank)
+            if is_bare:
+                return self._repeats.run_first(runner, tokens, (w13, w2), rows, router_logits)
             y = runner.run(tokens, stacks_of(w13, w2, shared), target, workspace)
         if module is None:
             return y
@@ -241,11 +248,21 @@ class FusedMoE(ExpertState):
         rank = rank_of(lora, lora_ids)
         observed = ops.is_observed(x, weights, out, None if lora is None else lora._trained)
         w13, w2, _, norm = self._traced() if observed else self._current()
+        is_bare = not observed and expert_map is out is workspace is lora is None
+        if (
+            is_bare
+            and isinstance(weights, torch.Tensor)
+            and (y := self._repeats.run(x, weights, ids)) is not None
+        ):
+            return y
         tokens = Chosen(x, expert_map, weights, ids)
         tokens.norm, tokens.lora, tokens.lora_ids = norm, lora, lora_ids
         if observed:
             return ops.call_layer(tokens, w13, w2, None, self._options, out)
-        return self._runner(x.dtype, top_k, 0, None, rank).run(tokens, (w13, w2), out, workspace)
+        runner = self._runner(x.dtype, top_k, 0, None, rank)
+        if is_bare:
+            return self._repeats.run_first(runner, tokens, (w13, w2), x, weights, ids)
+        return runner.run(tokens, (w13, w2), out, workspace)
 
     def explain(self, *, tokens: int = 1) -> str:
         """What runs for this many tokens, and why each faster back end declined. The text is unstable.

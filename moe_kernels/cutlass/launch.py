@@ -1,6 +1,8 @@
 """Packs a call's tensors into the structs of `csrc/layer/args.hpp`, and launches."""
 
 import functools
+from array import array
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +13,7 @@ from ..jit import args
 from ..jit.library import Library
 from ..spec.family import Stacks
 from ..spec.problems import LayerProblem, MatmulProblem
-from ..spec.tokens import Batched, Grouped, LayerTokens
+from ..spec.tokens import Batched, Chosen, Grouped, LayerTokens, Scored
 from . import packing, source
 from .chips import Chip
 from .gemv import Call, Gemv
@@ -140,6 +142,29 @@ class Layer(LayerPacker):
             self._library.run(self.pack(tokens, weights, out, plan, scratch, stream))
         finally:
             free(scratch)
+
+    def repeater(self, tokens: Scored | Chosen, weights: Stacks) -> Callable[..., torch.Tensor]:
+        plan, index, run = self.plan(tokens), self._index, self._library.run
+        packed = array("Q", self.pack(tokens, weights, None, plan, 0, 0))
+        routing = ("logits", "logits") if isinstance(tokens, Scored) else ("weights", "ids")
+        names = "stream", "x", "out", "scratch", *(f"routing.{name}" for name in routing)
+        at_stream, at_x, at_out, at_scratch, at_first, at_last = (
+            args.word("LayerArgs", name, "RoutingArgs") for name in names
+        )
+
+        def repeat(x: torch.Tensor, *routed: torch.Tensor) -> torch.Tensor:
+            words, out = packed[:], torch.empty_like(x)
+            words[at_x], words[at_out] = x.data_ptr(), out.data_ptr()
+            words[at_first], words[at_last] = routed[0].data_ptr(), routed[-1].data_ptr()
+            words[at_stream] = stream = current_stream(index)
+            words[at_scratch] = scratch = allocate(plan.scratch_bytes, stream)
+            try:
+                run(words.tobytes())
+            finally:
+                free(scratch)
+            return out
+
+        return repeat
 
 
 class MatmulPacker:

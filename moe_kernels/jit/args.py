@@ -50,6 +50,14 @@ def size(name: str) -> int:
 
 
 @functools.cache
+def word(name: str, member: str, *opened: str) -> int:
+    """Where an 8-byte member lies, in such words. Within a struct among `opened`, it is `outer.inner`."""
+    codes, values = zip(*_members(name, opened), strict=True)
+    index = next(i for i, value in enumerate(values) if re.match(rf"\(?{re.escape(member)}\b", value))
+    return struct.calcsize("".join(codes[:index]) + "0q") // 8
+
+
+@functools.cache
 def packer(name: str, *opened: str) -> Callable[..., bytes]:
     """Takes each member by its name: a tensor or None for a pointer, and another packer's bytes for a struct.
 

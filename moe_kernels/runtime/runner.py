@@ -46,8 +46,9 @@ class Runner:
             else dispatch.kernel(problem, request)
         )
         self._kernel: Kernel = self.choice.served.__call__  # Python calls a method sooner than an object
+        self.repeater = getattr(self.choice.served, "repeater", None)
         if any(readable(stack) is not stack for stack in weights):
-            self._kernel = self._on_copies
+            self._kernel, self.repeater = self._on_copies, None
         self._extents = [
             (side, name, extent(tensor))
             for side, stack in enumerate(weights)
@@ -80,13 +81,17 @@ class Runner:
             workspace = self._workspace(workspace, rows, tokens, weights, result)
 
         target = result if flat else result.view(-1, shape[-1])
-        if 0 < rows <= self.chunk and (self._gpu is None or self._gpu == current_gpu()):
+        if self.is_one_call(rows):
             self._kernel(tokens, weights, target, workspace)
         elif rows:
             with made_current(x.device):
                 for part, its_result in tokens.chunks(target, self.chunk):
                     self._kernel(part, weights, its_result, workspace)
         return result if out is None or out is result else out.copy_(result)
+
+    def is_one_call(self, rows: int) -> bool:
+        """Of the kernel, on the current device."""
+        return 0 < rows <= self.chunk and (self._gpu is None or self._gpu == current_gpu())
 
     def _on_copies(
         self, tokens: Tokens, weights: Stacks, out: torch.Tensor, workspace: torch.Tensor | None

@@ -22,6 +22,7 @@ from ..spec.weights import ExpertWeights
 from . import dispatch
 from .loading import LoadsWhole
 from .parts import PLACES, Parts
+from .repeats import Repeats
 from .runner import Runner, layer_runner
 
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by element size
@@ -96,10 +97,14 @@ class ExpertState(LoadsWhole):
         self._bind(parts)
 
     def _bind(self, parts: Parts) -> None:
-        self._runners: dict[Hashable, Runner] = {}
+        self._forget_runners()
         self._parts, self._others = parts, [name for name in parts.tensors() if not name.endswith("_data")]
         self._bound: tuple[Any, ...] = ()
         self._current()  # takes their marks
+
+    def _forget_runners(self) -> None:
+        self._runners: dict[Hashable, Runner] = {}
+        self._repeats = Repeats()
 
     def _current(self) -> Parts:
         """Follows buffers that were replaced from outside, as by `torch.func.functional_call`.
@@ -122,7 +127,8 @@ class ExpertState(LoadsWhole):
             raise
         if marks != self._bound:
             if self._bound:
-                self._parts, self._runners = self._parts.holding(buffers), {}
+                self._parts = self._parts.holding(buffers)
+                self._forget_runners()
                 for name in others:  # the buffer itself, of which its description may have made a copy
                     part, field = PLACES[name]
                     object.__setattr__(getattr(self._parts, part), field, buffers[name])
@@ -178,6 +184,7 @@ class ExpertState(LoadsWhole):
         parts, state = self._current().as_checkpoint(), super().__getstate__()
         own = self._parts.tensors()
         buffers = {name: tensor for name, tensor in self._buffers.items() if name not in own}
+        del state["_repeats"]
         return state | {"_parts": parts, "_buffers": buffers, "_bound": (), "_runners": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

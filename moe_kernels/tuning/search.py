@@ -199,4 +199,4 @@ def tune(
         return tune_problems(problems, tokens=tokens, backends=backends, timeout=timeout, verbose=verbose)[0]
     finally:
         runner._runners.clear()
-        layer._runners.clear()
+        layer._forget_runners()

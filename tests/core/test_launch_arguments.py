@@ -32,6 +32,11 @@ def test_members_are_packed_by_name_in_the_structs_order():
     assert struct.unpack("14Q", packed) == (*start, weights.data.data_ptr(), *scales, 0, 0, 2, 1, 0)
 
 
+def test_a_members_word_is_found_within_a_struct_too():
+    assert [args.word("MatmulArgs", name) for name in ("stream", "a", "out", "variant")] == [0, 2, 3, 11]
+    assert args.word("MatmulArgs", "weights.scale", "Weights") == 7
+
+
 def test_an_adapters_address_follows_its_storage():
     a, b = oracle.randn(1, 1, 8, 16), oracle.randn(1, 1, 16, 8)
     before = packing.lora(lora := ExpertLoRA(a2=a, b2=b))

@@ -115,7 +115,7 @@ def test_fuzz(file, case):
             outcomes.add(outcome)
             if turn % 10 == 0:
                 runner._runners.clear()
-                case.layer._runners.clear()
+                case.layer._forget_runners()
                 oracle.assert_close(case.layer(x, logits), want)
                 tuned.save(case.problem, "", 2, None)
                 assert 2 in tuned.load(case.problem)
@@ -144,7 +144,7 @@ def test_a_damaged_entry_is_ignored(file, case, tokens, fields):
     next(iter(content["problems"].values()))["tokens"] = {tokens: fields}
     file.write_text(json.dumps(content))
     runner._runners.clear()
-    case.layer._runners.clear()
+    case.layer._forget_runners()
     with pytest.warns(UserWarning, match="an entry is damaged"):
         case.check(*case.inputs(3))
 
