@@ -30,6 +30,13 @@ constexpr uint64_t kEvictFirst = static_cast<uint64_t>(cute::TMA::CacheHintSm90:
 __host__ __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 __host__ __device__ constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
 
+// Exact below 2^21, at a fifth of the latency of an integer division.
+MOE_DEVICE int quick_div(int dividend, int divisor) {
+  float quotient;
+  asm("div.approx.ftz.f32 %0, %1, %2;" : "=f"(quotient) : "f"(dividend + 0.5f), "f"(float(divisor)));
+  return quotient;
+}
+
 MOE_DEVICE int lane_id() { return threadIdx.x % 32; }
 // The shuffle tells the compiler that the value is uniform.
 MOE_DEVICE int warp_id() { return __shfl_sync(kAllLanes, threadIdx.x / 32, 0); }

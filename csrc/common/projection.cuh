@@ -45,6 +45,9 @@ struct Projection : Spec {
   static constexpr int kLineBytes =
       Format::kRowsPerLine > 1 ? Spec::kLineStride : Spec::kK * Format::kChunkBytes / Format::kChunkK;
   static constexpr int kEightRowBytes = Format::kChunkBytes * 8 / Format::kRowsPerLine;  // of a chunk
+  // That may surely be read of an expert: its last line can be shorter than the stride.
+  static constexpr int64_t kExpertBytes =
+      ((Spec::kTransposed ? Spec::kK : kHalves * kLines) - 1) * Spec::kLineStride;
   static constexpr int64_t kStepToNextLine = (kLinesAlternate ? 2 : 1) * Spec::kLineStride;
   static constexpr int64_t kStepToUpHalf = (kLinesAlternate ? 1 : kLines) * Spec::kLineStride;
 

@@ -30,9 +30,6 @@ struct GemvArgs {
 #endif
 };
 
-// Exact below 2^21, at a fifth of the latency of an integer division.
-MOE_DEVICE int quick_div(int dividend, int divisor) { return __fdividef(dividend + 0.5f, divisor); }
-
 // A warp takes a turn of kUnroll units at once, and K is cut into kSplits. With kPaired, a CTA of down starts
 // beside one of up, and has its first weights by the time h is ready. Python lays out the shared memory,
 // since it has to know which token counts fit: the strides are in bytes and in floats.

@@ -68,9 +68,12 @@ __global__ __maxnreg__(C::kRegisters) void gemv_kernel(const __grid_constant__ G
   for (int first_token = 0, phase = 0;; phase ^= C::kDown) {
     const Round round(choices, first_token, args.round_pairs);
     GemvWorker<C> worker(args, round, memory, ring, SharedGemv<S>::kBusyCtas);
-    const bool busy = worker.start(warp);
+    const auto start_input = [&] { input.start(round.first_pair, round.pairs); };
+    const bool busy = worker.start(warp, [&] {
+      if constexpr (C::kDown && !C::kPaired) start_input();
+    });
     if (!kLeadsPair || !busy) release_successor();  // else after its last load, which down's would hold up
-    if constexpr (C::kDown) input.start(round.first_pair, round.pairs);
+    if constexpr (C::kDown && C::kPaired) start_input();  // which is long in coming
     if (C::kDown && !C::kShard) shared.start_input();
     if constexpr (C::kTokenScales == 0) input.wait(phase);
     if (busy) worker.template run<kLeadsPair>();

@@ -45,7 +45,7 @@ class SharedGemv {
     if constexpr (S::kDown) {
       input_.prepare();
     } else {
-      prefetch(args_.weights.data, (P::kRows / P::Format::kRowsPerLine - 1) * P::kLineStride);
+      prefetch(args_.weights.data, P::kExpertBytes);
       prefetch(args_.next_weights, args_.next_bytes);
     }
   }
@@ -65,7 +65,7 @@ class SharedGemv {
     const Round round(choices_, 0, args_.tokens);
     Ring<S> ring(args_, memory_, turns_);
     GemvWorker<S> worker(args_, round, memory_, ring);
-    if (!worker.start(S::kWarps - 1 - warp_id())) return;
+    if (!worker.start(S::kWarps - 1 - warp_id(), [] {})) return;
     input_.wait(0);
     worker.run();
   }
@@ -87,9 +87,8 @@ class SharedGemv {
  private:
   // By all CTAs together, and about as much as DRAM gives before the routing is known.
   MOE_DEVICE static void prefetch(const uint8_t* data, int64_t bytes) {
-    constexpr int kBytes = 2560;  // for each warp
-    const int offset = (blockIdx.x * S::kWarps + warp_id()) * kBytes;
-    if (offset + kBytes <= bytes && lane_id() == 0) prefetch_once<kBytes>(data + offset);
+    const int offset = (blockIdx.x * S::kWarps + warp_id()) * kWarpPrefetch;
+    if (offset + kWarpPrefetch <= bytes && lane_id() == 0) prefetch_once(data + offset);
   }
 
   const GemvArgs& args_;

@@ -100,11 +100,15 @@ class TurnStream {
       : args_(args), visits_(visits), ring_(ring), first_item_(first_item), tasks_(items * C::kSplits) {}
 
   // Asks for the first turns of a task, and of the warp's later ones.
-  MOE_DEVICE void start(uint32_t task) {
+  template <class Meanwhile>
+  MOE_DEVICE void start(uint32_t task, Meanwhile meanwhile) {
     begin(task);
     Cursor<kGemvTurns> tail = ring_.head;
 #pragma unroll 1
-    for (int i = 0; i < kGemvTurns; ++i, tail.advance()) fill(tail.index);
+    for (int i = 0; i < kGemvTurns; ++i, tail.advance()) {
+      fill(tail.index);
+      if (i == 0) meanwhile();
+    }
   }
 
   MOE_DEVICE bool is_empty() const { return pending_ == 0; }

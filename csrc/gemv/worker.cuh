@@ -5,12 +5,13 @@
 
 namespace moe {
 
+constexpr int kWarpPrefetch = 2560;  // bytes: of all warps together, about what DRAM gives in a microsecond
+
 // For weights that are read once.
-template <int kBytes>
 MOE_DEVICE void prefetch_once(const uint8_t* address) {
   if constexpr (kHasBulkCopies)
-    asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(address), "n"(kBytes),
-                 "l"(kEvictFirst));
+    asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(address),
+                 "n"(kWarpPrefetch), "l"(kEvictFirst));
 }
 
 template <class C>
@@ -51,7 +52,11 @@ class GemvWorker {
         stream_(args, visits_, ring, part_.first_item, part_.items) {}
 
   // Begins to load a task, and the warp's later ones. False if the CTA has no such task.
-  MOE_DEVICE bool start(uint32_t task) { return stream_.start(task), !stream_.is_empty(); }
+  // `meanwhile` follows the first turn, so that its own loads do not queue behind all of them.
+  template <class Meanwhile>
+  MOE_DEVICE bool start(uint32_t task, Meanwhile meanwhile) {
+    return stream_.start(task, meanwhile), !stream_.is_empty();
+  }
 
   // Works them off. With kReleases, the successor may start once no more loads follow.
   template <bool kReleases = false>
@@ -71,17 +76,18 @@ class GemvWorker {
   // Keeps DRAM busy for the 2 us from up's last load to down's first. More would hold up the end of up,
   // which queues behind it. The last visits are those that down reaches last.
   MOE_DEVICE void prefetch_for_down() const {
-    constexpr int kBytes = 2560;  // for each warp
     const int warp = blockIdx.x * C::kWarps + warp_id();
     const int warps_per_visit = quick_div(gridDim.x * C::kWarps, visits_.count / 2 + 1) + 1;
-    const int back = quick_div(warp, warps_per_visit), offset = (warp - back * warps_per_visit) * kBytes;
+    const int back = quick_div(warp, warps_per_visit),
+              offset = (warp - back * warps_per_visit) * kWarpPrefetch;
     const uint8_t* start = args_.next_weights + visits_.expert(visits_.count - 1 - back) * args_.next_stride;
-    if (back < visits_.count && offset + kBytes <= args_.next_bytes && lane_id() == 0)
-      prefetch_once<kBytes>(start + offset);
+    if (back < visits_.count && offset + kWarpPrefetch <= args_.next_bytes && lane_id() == 0)
+      prefetch_once(start + offset);
   }
 
   // A lane has one pair, and a warp one channel at a time. `adapted` is as in `Choices`.
   MOE_DEVICE void store_activated(uint32_t adapted) const {
+#pragma unroll 1
     for (int i = warp_id(); i < part_.strips * C::kStripChannels; i += C::kWarps) {
       const int strip = i / C::kStripChannels, row = i % C::kStripChannels, pair = lane_id();
       const uint32_t item = (part_.first_strip + strip) * visits_.count + visits_.mine - part_.first_item;
@@ -102,6 +108,7 @@ class GemvWorker {
   MOE_DEVICE void store_combined(uint32_t adapted, Beside beside) const {
     const int token = warp_id();
     if (token < round_.first_token || token >= min(round_.end_token, args_.tokens)) return;
+#pragma unroll 1
     for (int i = lane_id(); i < 16 * part_.strips; i += 32) {
       float sum = beside(token, i);
 #pragma unroll

@@ -3,6 +3,7 @@
 
 #include "gemv/args.hpp"
 #include "moe/args.hpp"
+#include "tile/args.hpp"
 
 namespace moe {
 
@@ -11,7 +12,8 @@ struct Schedule {
   GemvMemory up_memory, down_memory;
   int64_t round_pairs;  // of GEMVs
   int64_t shared_sms;   // that up leaves to a shared expert with tiles of its own
-  int64_t overlap, guess_first_tile, weights_read_once, discard_scratch;
+  Guess guess;
+  int64_t overlap, up_read_once, down_read_once, discard_scratch;
   int64_t up_stages_in_flight, down_stages_in_flight, sweep_width, short_fetches;
 };
 

@@ -190,8 +190,7 @@ struct Layer {
     GemvArgs up{args.routing, w13, args.x, h, choices, tokens, round_pairs};
     up.token_scales = args.x_scale;
     up.next_weights = w2.data, up.next_stride = ItsDown::kExpertStride;
-    up.next_bytes =
-        (ItsDown::kLines - 1) * ItsDown::kLineStride;  // the last line may be shorter than its stride
+    up.next_bytes = ItsDown::kExpertBytes;
     return {up, {args.routing, w2, h, args.out, choices, tokens, round_pairs}};
   }
 
@@ -211,7 +210,7 @@ struct Layer {
     auto* progress = reinterpret_cast<Progress*>(plan.progress);
     const bool overlap = kHasDependentLaunch && schedule.overlap;  // other chips' tiles count no rows
     TileArgs up = between_gemms<Up, Down>(plan.ends, rows, overlap ? progress->rows_done : nullptr, scratch);
-    up.weights_read_once = schedule.weights_read_once, up.short_fetches = schedule.short_fetches;
+    up.short_fetches = schedule.short_fetches;
     TileArgs down = up;
     if constexpr (Router::kBatched)
       Route::run(plan, args.batches, args.x, args.w13.input_scale, args);
@@ -219,7 +218,8 @@ struct Layer {
       Route::run(plan, args.routing, args.x, args.w13.input_scale, args);
 
     up.weights = args.w13, up.stages_in_flight = schedule.up_stages_in_flight;
-    up.tiles_taken = &progress->tiles_taken[0], up.guess_first_tile = schedule.guess_first_tile;
+    up.tiles_taken = &progress->tiles_taken[0], up.guess = schedule.guess;
+    up.weights_read_once = schedule.up_read_once;
     up.tokens = kRoundsTokens ? plan.quantized : args.x;
     up.capacity = kRoundsTokens ? args.batches.window : args.batches.capacity;
     up.token_scales = kRoundsTokens ? TokenScales{plan.token_scale, args.batches.window, 1} : args.x_scale;
@@ -236,7 +236,7 @@ struct Layer {
                   down.output + 2 * rows * kHidden, scratch);
 
     down.weights = args.w2, down.stages_in_flight = schedule.down_stages_in_flight;
-    down.tiles_taken = &progress->tiles_taken[1];
+    down.tiles_taken = &progress->tiles_taken[1], down.weights_read_once = schedule.down_read_once;
     down.sweep_width = std::clamp<int64_t>(schedule.sweep_width, 1, kDownTiles);
     down.sweeps_done = progress->sweeps_done;
     CombineArgs& combine = down.combine;

@@ -25,6 +25,15 @@ MOE_DEVICE void discard_line(const void* line) {
   asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
 }
 
+// With `__ldcs`, whose lines leave L2 before the results that wait there, a long combine takes 7% longer.
+MOE_DEVICE uint4 load_past_l1(const uint4* address) {
+  uint4 v;
+  asm volatile("ld.global.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(address));
+  return v;
+}
+
 // By `warps` warps together, once down has read all of it.
 MOE_DEVICE void discard_h(const CombineArgs& args, uint32_t warp, uint32_t warps) {
   for (uint32_t line = 32 * warp + lane_id(); args.discard && line < args.h_lines; line += 32 * warps)
@@ -56,7 +65,7 @@ class CombineJob {
 #pragma unroll
     for (int p = 0; p < kRows; ++p) {
       const int row = __shfl_sync(kAllLanes, row_, p);
-      values[p] = row < 0 || chunk_ >= kChunks ? uint4{} : __ldcs(args.y + row * kChunks + chunk_);
+      values[p] = row < 0 || chunk_ >= kChunks ? uint4{} : load_past_l1(args.y + row * kChunks + chunk_);
     }
 #pragma unroll
     for (int token = 0; token < kTokens; ++token) {

@@ -82,13 +82,18 @@ MOE_DEVICE uint4 widen_fp8(const uint2& codes) {
 // checkpoints are made for it.
 template <class Element, class Operand, int kHidden, int kThreads>
 struct TokenRounder {
-  static constexpr int kTeamThreads = 128, kTeams = kThreads / kTeamThreads;
+  // Small teams leave SMs free for up to start on.
+  static constexpr int kTeamThreads = kHidden <= 2048 ? 32 : kHidden <= 4096 ? 64 : 128;
+  static constexpr int kTeams = kThreads / kTeamThreads;
 
   MOE_DEVICE static int team() { return threadIdx.x / kTeamThreads; }
 
   // Must also part two tokens.
   MOE_DEVICE static void sync_team() {
-    asm volatile("bar.sync %0, %1;" ::"r"(1 + team()), "n"(kTeamThreads) : "memory");
+    if constexpr (kTeamThreads == 32)
+      __syncwarp();
+    else
+      asm volatile("bar.sync %0, %1;" ::"r"(1 + team()), "n"(kTeamThreads) : "memory");
   }
 
   MOE_DEVICE static void run(const Element* token, const float* static_scale, uint8_t* codes,

@@ -13,6 +13,7 @@ struct alignas(16) Tile {
   int expert_rows;
   int sweep;
   int row_in_expert;  // of the first
+  int left;           // tiles from this one on
 };
 
 // Where 8-bit h has the amax of a tile's rows. Experts are padded so that every tile starts on a whole pair.
@@ -49,16 +50,19 @@ class Scheduler {
     parts_ = from_lane(31, first_part_ + parts), last_end_ = from_lane(31, end);
   }
 
+  MOE_DEVICE int tiles() const { return parts_ * kWeightTiles; }
+
   MOE_DEVICE Tile find(uint32_t number) const {
-    if (number >= parts_ * kWeightTiles) return {-1, 0, last_end_, 0, 0, -1};
+    if (number >= tiles()) return {-1, 0, last_end_, 0, 0, -1};
+    const int left = tiles() - number;
     const uint32_t sweep = width_ == kWeightTiles ? 0 : number / (parts_ * width_);
     const uint32_t width = min(width_, kWeightTiles - sweep * width_);
     number -= sweep * parts_ * width_;
     const Expert expert = expert_with(number / width);
     number -= expert.first_part * width;
 
-    Tile tile{expert.id,   sweep * width_ + number, expert.first_row, expert.rows,
-              expert.rows, static_cast<int>(sweep)};
+    Tile tile{expert.id, sweep * width_ + number, expert.first_row, expert.rows, expert.rows};
+    tile.sweep = sweep, tile.left = left;
     if (expert.rows <= kPartRows) return tile;
 
     const uint32_t parts = parts_of(expert.rows);

@@ -44,7 +44,7 @@ struct TileArgs {
   int amax_stride;
 
   // Up.
-  bool guess_first_tile;
+  Guess guess;
   const int* token_of_row;
   TokenScales token_scales;
   const float* row_weights;  // the router's, if they multiply the input

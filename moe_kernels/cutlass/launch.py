@@ -23,6 +23,7 @@ from .rules import Kernels, Rules, Schedule, local_share, mean_rows
 _schedule, _memory = args.packer("Schedule"), args.packer("GemvMemory")
 _layer, _matmul = args.packer("LayerArgs", "Weights"), args.packer("MatmulArgs", "Weights")
 _batches, _shared = args.packer("Batches"), args.packer("SharedArgs", "Weights")
+_guess, _GUESS_BYTES = args.packer("Guess"), args.constant("kGuessBytes")
 _chip_of: dict[torch.device, Chip] = {}  # whose kernels it has loaded
 
 
@@ -78,7 +79,7 @@ class LayerPacker:
                 self._rules.chip, problem, up, down, tokens, self.gpu.sms, local_share(problem, map_size)
             )
             memory, round_pairs = [_memory(**each._asdict()) for each in call.memory], call.round_pairs
-        rows, settings = mean_rows(problem, tokens, map_size), schedule.settings()
+        rows = mean_rows(problem, tokens, map_size)
         packed = _schedule(
             gemv=(gemv := isinstance(up, Gemv)),
             up_variant=(kernels.up_gemvs if gemv else kernels.up_tilings).index(up),
@@ -88,10 +89,22 @@ class LayerPacker:
             down_memory=memory[1],
             shared_sms=self._rules.shared_sms(problem, schedule, tokens, rows, self.gpu),
             round_pairs=round_pairs,
-            short_fetches=settings.pop("other_fetches") == self.gpu.wants_long_fetches,
-            **settings,
+            guess=self._guess() if schedule.guess_first_tile else packing.ABSENT,
+            overlap=schedule.overlap,
+            up_read_once=schedule.weights_read_once,
+            down_read_once=schedule.weights_read_once and not schedule.down_keeps_weights,
+            discard_scratch=schedule.discard_scratch,
+            up_stages_in_flight=schedule.up_stages_in_flight,
+            down_stages_in_flight=schedule.down_stages_in_flight,
+            sweep_width=schedule.sweep_width,
+            short_fetches=not schedule.has_long_fetches(self.gpu),
         )
         return Plan(tokens, map_size, problem.scratch_bytes(tokens), packed)
+
+    def _guess(self) -> bytes:
+        """Up to half of L2, a little slower than DRAM could give it."""
+        clocks = round(1.1 * _GUESS_BYTES / self.gpu.bytes_per_clock)
+        return _guess(pieces=self.gpu.l2_bytes // 2 // _GUESS_BYTES, clocks=clocks)
 
     def pack(
         self, tokens: LayerTokens, weights: Stacks, out: Any, plan: Plan, scratch: int, stream: int

@@ -52,6 +52,7 @@ class Schedule:
     down_stages_in_flight: int = 0
     sweep_width: int = 0  # the weight tiles that a down which combines takes of each expert in turn
     other_fetches: bool = False  # of the length that `Gpu.wants_long_fetches` does not expect to be best
+    down_keeps_weights: bool = False  # in L2 despite `weights_read_once`, so that y leaves it in order
 
     @staticmethod
     def from_json(fields: dict[str, Any]) -> "Schedule":
@@ -61,6 +62,9 @@ class Schedule:
         if not all(isinstance(n, int) for part in (up, down, settings) for n in part.values()):
             raise TypeError(f"expected integers and switches, got {fields}")
         return Schedule(kind(**up), kind(**down), **settings)
+
+    def has_long_fetches(self, gpu: Gpu) -> bool:
+        return gpu.wants_long_fetches != self.other_fetches
 
     def settings(self) -> dict[str, int]:
         return {name: value for name, value in vars(self).items() if name not in ("up", "down")}

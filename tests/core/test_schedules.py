@@ -197,6 +197,19 @@ def test_storers_that_are_many_tiles_behind():
             assert torch.equal(run(case, kernels, schedule, x, weights, ids, repeats=20), wanted), schedule
 
 
+@on_hoppers_kernels
+def test_down_hears_of_every_tile_that_up_was_slow_to_announce():
+    """The last count has more wide tiles for each CTA than a warp can keep in mind."""
+    case = Target("cutlass", "cuda").case("fp8-block", (64, 256, 1024), routing=Routing(8))
+    for tokens in (20, 600, 10_000):
+        x, logits = case.inputs(tokens)
+        weights, ids = case.layer.routing(logits + oracle.randn(64, device="cuda"))
+        wanted, kernels = case.check(x, weights, ids), RULES.layer_kernels(problem_of(case))
+        for up, overlap in itertools.product(kernels.up_tilings, (False, True)):
+            schedule = Schedule(up, kernels.down_tilings[0], overlap, guess_first_tile=True)
+            assert torch.equal(run(case, kernels, schedule, x, weights, ids, repeats=5), wanted), schedule
+
+
 @pytest.mark.gpu
 def test_the_driver_describes_the_gpu_as_pytorch_does():
     its = torch.cuda.get_device_properties(0)

@@ -88,6 +88,15 @@ def test_schedules_follow_the_memory_and_its_cache():
     assert h100.down.combines and h200.down.combines and not small.down.combines
 
 
+def test_weights_leave_l2_first_until_y_or_their_own_rereading_makes_that_dear():
+    problem = problems.layer("fp8-block", 128, 2048, 768, 8)
+    kernels = RULES.layer_kernels(problem)
+    few, knee, many = (RULES.schedule(problem, kernels, tokens, H200) for tokens in (128, 2048, 8192))
+    assert few.weights_read_once and not few.down_keeps_weights and few.discard_scratch
+    assert knee.weights_read_once and knee.down_keeps_weights
+    assert not many.weights_read_once and not many.guess_first_tile
+
+
 def test_k_is_cut_only_where_y_has_room_and_bits_may_depend_on_the_batch():
     def is_cut(*layer, **options):
         return any(

@@ -29,15 +29,18 @@ struct TileConfig : TileShape<P, kRole, kTileN, kSplits, Router> {
 
   // A tile with more tokens than the widest loop is flipped: see flipped.cuh. A subtile's weights must then
   // share their block scale, and a long K must make up for reading other terms column by column.
+  // An up whose tokens have one scale gains only if it is short.
   static constexpr bool kWholeBlocks = P::kBlockRows % kSubtileRows == 0 &&
                                        P::kBlockK % Format::kChunkK == 0 &&
                                        (!P::kGated || (P::kChannels % kSubtileRows == 0 && !P::kInterleaved));
   static constexpr bool kColumnTerms = P::kScales == Scales::channel ||
                                        (P::kScales == Scales::halves && kUp) ||
                                        !std::is_void_v<typename P::Bias>;
-  static constexpr bool kFlips =
-      (kGroupScales || kStageAmax) && std::is_same_v<typename Shape::Operand, e4m3> && !Format::kDecoded &&
-      kTileN == 128 && (!P::kBlockScales || kWholeBlocks) && (!kColumnTerms || P::kK >= 2048);
+  static constexpr bool kShortUp = kUp && P::kBlockScales && !kColumnTerms && P::kK <= 4096;
+  static constexpr bool kFlips = (kGroupScales || kStageAmax || kShortUp) &&
+                                 std::is_same_v<typename Shape::Operand, e4m3> && !Format::kDecoded &&
+                                 kTileN == 128 && (!P::kBlockScales || kWholeBlocks) &&
+                                 (!kColumnTerms || P::kK >= 2048);
   static constexpr int kWidestLoop = !kFlips ? kTileN : kGroupScales ? 80 : 96;
   // A flipped tile costs the same however full it is, so only experts that then need none are cut evenly.
   static constexpr int kEvenRows = kFlips ? 2 * kWidestLoop : INT_MAX;

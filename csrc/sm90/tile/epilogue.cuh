@@ -12,6 +12,7 @@ struct HandingEpilogue : Epilogue<C> {
   using Base::shared;
 
   Cursor<C::kPasses> pass;
+  uint32_t unannounced;  // by lane: a finished tile's expert and rows, or 0
 
   template <int kSums>
   MOE_DEVICE void store(const Tile& tile, float (&sums)[2][kSums]) {
@@ -19,7 +20,6 @@ struct HandingEpilogue : Epilogue<C> {
     Base::complete(tile, sums);
     if constexpr (C::kQuantizeOutput) {
       quantize_from<0, kPasses>(tile, sums);
-      announce(tile);
     } else {
 #pragma unroll
       for (int i = 0; i < kPasses; ++i)
@@ -37,12 +37,18 @@ struct HandingEpilogue : Epilogue<C> {
     pass.advance();
   }
 
-  // Tells down that the tile's 8-bit results can be read.
-  MOE_DEVICE void announce(const Tile& tile) const {
+  // Tells down that a tile's 8-bit results can be read. That holds up the consumers as long as a load from
+  // DRAM would, so wide tiles put it off until the last two waves, unless decoding needs the register.
+  MOE_DEVICE void announce(const Tile& tile) {
+    static_assert(C::kTileN < 256);
     if (!Base::args.rows_done) return;
+    const int count = __popc(__ballot_sync(kAllLanes, unannounced));
+    if (lane_id() == count && tile.rows) unannounced = 256 * tile.expert + tile.rows;
+    if (!C::Format::kDecoded && count < 31 && tile.rows > C::kBoxTokens && tile.left > 2 * gridDim.x) return;
     C::sync_both_consumers();
-    if (Base::warp == 0 && lane_id() == 0)
-      add_to_count(Base::args.rows_done + tile.expert, tile.rows * kTileConsumers);
+    if (Base::warp == 0 && unannounced)
+      add_to_count(Base::args.rows_done + unannounced / 256, unannounced % 256 * kTileConsumers);
+    unannounced = 0;
   }
 
  private:

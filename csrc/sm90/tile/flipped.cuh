@@ -1,7 +1,8 @@
-// A full fp8 tile whose tokens have a scale in every stage, with the tokens as wgmma's M operand.
+// A full fp8 tile with the tokens as wgmma's M operand. The bits are the same.
 //
-// Along N, a lane would read 32 scales a stage, and the wgmmas already keep shared memory busy: that takes up
-// to 40% longer. Along M it reads two. The bits are the same.
+// Where tokens have a scale in every stage, a lane would read 32 of them along N, and the wgmmas already keep
+// shared memory busy: that takes up to 40% longer. Along M it reads two. An up also rounds its results
+// without staging them, which counts if K is short.
 #pragma once
 
 #include "epilogue.cuh"
@@ -32,13 +33,12 @@ struct FlippedTile {
       loop.release(loop.stage.index, block < C::kBlocks - 1);
     }
     const auto& last = loop.shared.scales[loop.previous_stage()];
-#pragma unroll
-    for (int i = 0; C::kRowWeights && i < 2 * kSums; ++i)
-      sums[i / kSums][i % kSums] *= last.row_weights[token_scale_place(token(i / 2 % 2))];
+    if constexpr (C::kTokenScales) multiply_by(last.tokens);
+    if constexpr (C::kRowWeights) multiply_by(last.row_weights);
     loop.release(loop.previous_stage());
     if constexpr (C::kLora) add_deltas();
     if constexpr (C::kQuantizeOutput)
-      quantize_out(), epilogue.announce(tile);
+      quantize_out();
     else
       stage_boxes();
   }
@@ -47,8 +47,17 @@ struct FlippedTile {
   MOE_DEVICE int token(int h) const { return 16 * loop.warp + 8 * h + lane_id() / 4; }
 
   MOE_DEVICE static float scale_of(int token, const StageScales<typename C::Shape>& scales) {
-    if constexpr (C::kGroupScales) return scales.tokens[token_scale_place(token)];
+    if constexpr (C::kUp) return C::kGroupScales ? scales.tokens[token_scale_place(token)] : 1.0f;
     return reinterpret_cast<const bf16*>(scales.amax + amax_pair_place(token / 2))[token % 2];
+  }
+
+  // As `StageScales::apply_tokens` does.
+  MOE_DEVICE void multiply_by(const float* of_tokens) {
+#pragma unroll
+    for (int i = 0; i < 2 * kSums; ++i) {
+      float& sum = sums[i / kSums][i % kSums];
+      sum = __fmul_rn(sum, of_tokens[token_scale_place(token(i / 2 % 2))]);
+    }
   }
 
   MOE_DEVICE void multiply_stage() {

@@ -9,6 +9,7 @@
 #include "combiner.cuh"
 #include "common/tensor_map.cuh"
 #include "flipped.cuh"
+#include "guess.cuh"
 #include "producer.cuh"
 #include "storer.cuh"
 
@@ -33,7 +34,9 @@ MOE_DEVICE void consume(const TileArgs& args, typename C::Shared& shared, int wa
     } else if constexpr (C::kFlips) {
       FlippedTile<C>{mainloop, epilogue, tile}.run();
     }
+    if constexpr (C::kQuantizeOutput) epilogue.announce(tile);
   }
+  if constexpr (C::kQuantizeOutput) epilogue.announce(tile);  // any that were put off
   if constexpr (C::kRole == Role::matmul) epilogue.zero_from(tile.first_row);
 }
 
@@ -59,8 +62,8 @@ __global__ void __launch_bounds__(C::kThreads, C::kCtasPerSm)
   cutlass::arch::fence_view_async_shared();
   __syncthreads();
 
-  if (C::kRole == Role::up && args.guess_first_tile && warp == 1 && cute::elect_one_sync())
-    Producer<C>{args, shared}.prefetch_guess();
+  if (C::kUp && warp == C::kThreads / 32 - 1 && cute::elect_one_sync()) guess_weights<C>(args, shared);
+  __syncwarp();
 
   // Up releases down only now, so down finds the plan complete and need not wait to load weights.
   // The kernel for up's deltas does likewise for up, which needs those only in its epilogue.

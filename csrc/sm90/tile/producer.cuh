@@ -29,6 +29,7 @@ struct Producer {
     constexpr int kWeightTiles = C::kWeightTiles * C::kSplits;
     Scheduler<P::kExperts, kWeightTiles, C::kTileN, C::kEvenRows> scheduler(
         args.ends, args.rows, C::kCombines ? args.sweep_width : kWeightTiles);
+    if constexpr (C::kWaits) number = spread_over_ctas(scheduler.tiles());
     Cursor<C::kQueue> head;
     for (;; head.advance()) {
       const Tile tile = scheduler.find(__shfl_sync(kAllLanes, number, 0));
@@ -59,16 +60,6 @@ struct Producer {
       }
       if constexpr (!C::kCombines) number += gridDim.x;
     }
-  }
-
-  // DRAM would idle while the plan is made. If many experts have tokens, some CTA may soon want the tile
-  // that this one would have if all had. More than its first stage would hold up the plan.
-  MOE_DEVICE void prefetch_guess() const {
-    const Tile tile{static_cast<int>(blockIdx.x / C::kWeightTiles), blockIdx.x % C::kWeightTiles};
-    if (tile.expert >= P::kExperts) return;
-    for_each_box(tile, 0, [&](int, auto... place) {
-      cute::SM90_TMA_LOAD_4D::PREFETCH::copy(&args.weight_map, place...);
-    });
   }
 
   // Up's tokens: warps take turns at groups of eight rows, with eight lanes to the 128 bytes of a row.
@@ -152,6 +143,14 @@ struct Producer {
 
  private:
   static constexpr int kTurnRows = 8 * C::kTokenWarps, kTurns = ceil_div(C::kTileN, kTurnRows);
+
+  // This CTA's first tile. Neighbours often share a GPC, which can take little more than an even share of
+  // DRAM's bytes, so those without a tile must not lie together.
+  MOE_DEVICE static int spread_over_ctas(int tiles) {
+    if (tiles >= gridDim.x) return blockIdx.x;
+    const int mine = quick_div(blockIdx.x * tiles, gridDim.x);
+    return quick_div((blockIdx.x + 1) * tiles, gridDim.x) > mine ? mine : tiles;
+  }
 
   MOE_DEVICE static int first_block(const Tile& tile) { return C::split_of(tile) * C::kBlocks; }
   MOE_DEVICE auto& scales() { return shared.scales[stage.index]; }

@@ -21,6 +21,7 @@ _COMBINED_TOP_K, _TILE_ROWS = args.constant("kCombinedPairs"), args.constant("kT
 
 
 NARROW, SLIM, MEDIUM, WIDE = Tiling(64), Tiling(96), Tiling(128), Tiling(192)
+BROAD = Tiling(160)  # leaves as many stages as MEDIUM, if a gate halves its results
 PAIRED = Tiling(16), Tiling(32)  # two CTAs share an SM; 16-bit fragments leave room only for the first
 COMBINING, SPLIT = Tiling(64, combines=True), Tiling(128, splits=2)
 
@@ -83,4 +84,6 @@ def layer_tilings(problem: LayerProblem) -> tuple[Tilings, Tilings]:
     up, down = tilings(w13, precision), (*tilings(w2, precision, down=True), *_special_down_tilings(problem))
     if problem.arrival.fp8_group and not precision:  # the producer needs the registers, to widen the tokens
         up = (NARROW,)
+    elif WIDE in up and problem.activation.gated and not problem.weight_input:
+        up = NARROW, BROAD
     return up, down
