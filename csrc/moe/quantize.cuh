@@ -82,8 +82,8 @@ MOE_DEVICE uint4 widen_fp8(const uint2& codes) {
 // checkpoints are made for it.
 template <class Element, class Operand, int kHidden, int kThreads>
 struct TokenRounder {
-  // Small teams leave SMs free for up to start on.
-  static constexpr int kTeamThreads = kHidden <= 2048 ? 32 : kHidden <= 4096 ? 64 : 128;
+  // Small teams leave SMs free for up to start on, where it may start early.
+  static constexpr int kTeamThreads = !kHasDependentLaunch || kHidden > 4096 ? 128 : kHidden > 2048 ? 64 : 32;
   static constexpr int kTeams = kThreads / kTeamThreads;
 
   MOE_DEVICE static int team() { return threadIdx.x / kTeamThreads; }

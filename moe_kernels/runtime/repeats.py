@@ -32,7 +32,7 @@ class Repeats:
     """Of one layer, while its tensors stay where they are. `rows` are x, and logits or weights and ids."""
 
     def __init__(self) -> None:
-        self._calls: dict[Hashable, Callable[..., torch.Tensor]] = {}
+        self._calls: dict[Hashable, Callable[..., torch.Tensor] | None] = {}
 
     def run(self, *rows: torch.Tensor) -> torch.Tensor | None:
         call = self._calls and self._calls.get(_marks(rows))

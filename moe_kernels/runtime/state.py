@@ -119,7 +119,10 @@ class ExpertState(LoadsWhole):
             marks = (
                 id(up), up.data_ptr(), up.stride(), up.nbytes, up.dtype,
                 id(down), down.data_ptr(), down.stride(), down.nbytes, down.dtype,
-                others and [(id(buffers[name]), buffers[name].data_ptr()) for name in others],
+                others and [
+                    (id(each), each.data_ptr(), each.stride(), each.shape, each.dtype)
+                    for each in map(buffers.__getitem__, others)
+                ],
             )  # fmt: skip
         except (KeyError, AttributeError):
             for name in self._parts.tensors():

@@ -176,9 +176,16 @@ class Tuned:
     def __init__(self, default: Any, kernels: dict[int, tuple[str, Any]]) -> None:
         self._default, self._kernels = default, kernels
 
+    def _for(self, tokens: Routed) -> Any:
+        found = self._kernels.get(ceil_power_of_2(tokens.x.shape[0])) if tokens.expert_map is None else None
+        return self._default if found is None else found[1]
+
     def __call__(self, tokens: Routed, weights: Stacks, out: torch.Tensor, workspace: Any) -> None:
-        found = self._kernels.get(ceil_power_of_2(out.shape[0])) if tokens.expert_map is None else None
-        (self._default if found is None else found[1])(tokens, weights, out, workspace)
+        self._for(tokens)(tokens, weights, out, workspace)
+
+    def repeater(self, tokens: Routed, weights: Stacks) -> Any:
+        kernel = self._for(tokens)
+        return kernel.repeater(tokens, weights) if hasattr(kernel, "repeater") else None
 
     def describe(self, tokens: int) -> str:
         if (found := self._kernels.get(ceil_power_of_2(tokens))) is None:

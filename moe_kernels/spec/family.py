@@ -16,7 +16,7 @@ Stacks = Sequence[ExpertWeights]  # a layer's w13 and w2, then any shared expert
 class Kernel(Protocol):
     """Of a layer or a grouped GEMM. A layer's also has `describe(tokens)`: its configuration, in a line.
 
-    It may have `repeater(tokens, weights)`: that call as a function of x, and of logits or weights and ids.
+    It may have `repeater(tokens, weights)`: that call as a function of x and its routing, or None.
     """
 
     def __call__(

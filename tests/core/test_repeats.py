@@ -10,6 +10,8 @@ from targets import on_our_kernels
 
 from moe_kernels import Routing
 from moe_kernels.runtime.runner import Runner
+from moe_kernels.runtime.tuned import Tuned
+from moe_kernels.spec.tokens import Scored
 
 pytestmark = on_our_kernels
 
@@ -59,6 +61,30 @@ def test_repeats_follow_replaced_weights_and_a_bias_that_must_be_converted(targe
     for _ in range(2):
         case.layer.score_bias.neg_()
         check(case, *inputs)
+
+
+def test_repeats_notice_another_view_of_a_buffers_memory(target):
+    pool = (3 * target.randn(16)).bfloat16().float()  # so both halves of each are finite
+    case = target.case(routing=Routing(2, scoring="sigmoid", bias=pool[:8]))
+    inputs = case.inputs(4)
+    for view in (pool[:8], pool[::2], pool[:8], pool.view(torch.bfloat16)[:8]):
+        case.layer.score_bias.data = view
+        check(case, *inputs)
+    case.layer.score_bias.data = pool[:8]
+    check(case, *inputs)
+    case.layer.score_bias.data = pool[:4]
+    with pytest.raises(ValueError, match="bias"):
+        case.layer(*inputs)
+
+
+def test_a_tuned_layer_repeats_where_its_kernel_can(target):
+    case = target.case()
+    x, logits = case.inputs(4)
+    check(case, x, logits)
+    kernel, weights = next(iter(case.layer._runners.values())).choice.served, (case.layer.w13, case.layer.w2)
+    tuned = Tuned(kernel, {2: ("a kernel that cannot", print)})
+    assert torch.equal(tuned.repeater(Scored(x, None, logits), weights)(x, logits), case.layer(x, logits))
+    assert tuned.repeater(Scored(x[:2], None, logits[:2]), weights) is None
 
 
 def test_copies_of_a_layer_do_not_repeat_its_calls(target):

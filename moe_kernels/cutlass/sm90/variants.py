@@ -73,7 +73,9 @@ def neighbours(problem: LayerProblem, schedule: Schedule, tokens: int, gpu: Gpu)
     if is_gemv:
         yield vars(RULES.schedule(problem, dataclasses.replace(kernels[0], up_gemvs=()), tokens, gpu))
     else:
-        yield from ({name: not on} for name, on in schedule.settings().items() if isinstance(on, bool))
+        for name, on in schedule.settings().items():
+            if isinstance(on, bool) and (schedule.weights_read_once or name != "down_keeps_weights"):
+                yield {name: not on}
 
 
 class Pinned(launch.Layer):
