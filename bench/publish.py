@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .chart import chart
-from .race.cases import CASES
+from .race.cases import CASES, SETS
 from .race.results import Row, Run, by_case, family, is_other_checkout, is_ours, speedups
 
 OURS = "moe_kernels"  # with its default settings
@@ -36,7 +36,7 @@ class Section:
 
 
 def read(folder: Path) -> list[Section]:
-    """`core` first, on the card whose name sorts last. A case in a later file replaces the earlier one."""
+    """By set, and the card whose name sorts last first. A case in a later file replaces the earlier one."""
     latest: dict[tuple[str, str], Run] = {}
     for path in sorted(folder.glob("*.json"), key=lambda path: path.stem):
         run = Run.read(path)
@@ -57,7 +57,7 @@ def read(folder: Path) -> list[Section]:
     if not sections:
         raise ValueError(f"{folder} holds no results: see docs/performance.md")
     by_card = sorted(sections.values(), key=lambda section: section.run.device, reverse=True)
-    return sorted(by_card, key=lambda section: section.set != "core")
+    return sorted(by_card, key=lambda section: SETS.index(section.set))
 
 
 def table(head: list[str], rows: list[list[str]], align: str) -> str:

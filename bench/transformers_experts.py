@@ -78,22 +78,23 @@ def time_experts(model: torch.nn.Module, args: argparse.Namespace, tokens: int) 
     return row | {"difference": measure.relative_error(results["moe_kernels"], results["grouped_mm"])}
 
 
-def tokens_per_second(model: torch.nn.Module, args: argparse.Namespace, name: str) -> dict:
-    """Eager, as `generate` runs by default. On a GPU it decodes `grouped_mm` models with `batched_mm`."""
-    model.set_experts_implementation(name)
+def tokens_per_second(model: torch.nn.Module, args: argparse.Namespace) -> dict:
+    """Eager, as `generate` runs by default. On a GPU it decodes `grouped_mm` models with `batched_mm`.
+
+    The host binds decoding, and its speed drifts, so the entrants take turns and each keeps its best.
+    """
     prompt = torch.randint(args.vocabulary, (1, max(args.tokens)), device=args.device)
-
-    def seconds(length: int, new: int) -> float:
-        start, ids = time.perf_counter(), prompt[:, :length]
-        options = {"min_new_tokens": new, "max_new_tokens": new, "do_sample": False, "pad_token_id": 0}
-        model.generate(ids, attention_mask=torch.ones_like(ids), **options).cpu()
-        return time.perf_counter() - start
-
-    length = prompt.shape[1]
-    return {
-        "prefill": length / min(seconds(length, 1) for _ in range(4)),
-        "decode": args.new_tokens / min(seconds(1, args.new_tokens) for _ in range(3)),
-    }
+    phases = {"prefill": (prompt, 1), "decode": (prompt[:, :1], args.new_tokens)}
+    best = {name: dict.fromkeys(phases, 0.0) for name in ("moe_kernels", "grouped_mm")}
+    for name in list(best) * args.rounds:
+        model.set_experts_implementation(name)
+        for phase, (ids, new) in phases.items():
+            options = {"min_new_tokens": new, "max_new_tokens": new, "do_sample": False, "pad_token_id": 0}
+            start = time.perf_counter()
+            model.generate(ids, attention_mask=torch.ones_like(ids), **options).cpu()
+            rate = (ids.shape[1] + new - 1) / (time.perf_counter() - start)
+            best[name][phase] = max(best[name][phase], rate)
+    return best
 
 
 @torch.no_grad()
@@ -106,6 +107,7 @@ def main() -> int:
         "intermediate": 768,
         "vocabulary": 151936,
         "new-tokens": 32,
+        "rounds": 10,
     }
     for name, default in sizes.items():
         parser.add_argument(f"--{name}", type=positive, default=default)
@@ -125,7 +127,7 @@ def main() -> int:
     model.set_experts_implementation("moe_kernels")
     device = torch.cuda.get_device_name(args.device) if args.device.type == "cuda" else "CPU"
     print(device, explain(model), sep="\n")
-    report = {"device": device, "experts_us": {}, "tokens_per_second": {}}
+    report = {"device": device, "experts_us": {}}
     for tokens in args.tokens:
         row = report["experts_us"][tokens] = time_experts(model, args, tokens)
         for mode in ("graph", "eager"):
@@ -133,8 +135,8 @@ def main() -> int:
             times = ", ".join(f"{name} {us:.1f} us" for name, us in row[mode].items())
             print(f"experts, {tokens} tokens, {mode}: {times}; {speedup:.2f}x the better peer", flush=True)
         print(f"experts, {tokens} tokens: {row['difference']:.2%} from grouped_mm's result")
-    for name in ("moe_kernels", "grouped_mm"):
-        rates = report["tokens_per_second"][name] = tokens_per_second(model, args, name)
+    report["tokens_per_second"] = tokens_per_second(model, args)
+    for name, rates in report["tokens_per_second"].items():
         shown = ", ".join(f"{phase} {rate:.1f}" for phase, rate in rates.items())
         print(f"{args.layers} layers on {name}, tokens/s: {shown}")
     if args.json:
