@@ -1,4 +1,4 @@
-"""Whether the rules that choose kernels carry over: to other layers, token counts and loads of the experts.
+"""Whether the rules that choose kernels carry over to other token counts and loads of the experts.
 
 Prints microseconds and, in brackets, the time over the floor. The exit status is 1 if fewer tokens ever take
 noticeably longer than more.
@@ -12,6 +12,7 @@ import sys
 import torch
 
 from moe_kernels import FusedMoE, measure
+from moe_kernels.measure.floor import seconds_for
 
 from .arguments import positive
 from .race import ours
@@ -41,10 +42,7 @@ def floor_seconds(layer: FusedMoE, inputs: list[tuple[torch.Tensor, ...]]) -> fl
     """From the rates measured on this device."""
     local = [ids[ids < layer.w2.shape[0]] for _, _, ids in inputs]
     chosen, rows = (sum(map(len, lists)) / len(local) for lists in (map(torch.unique, local), local))
-    x, (experts, hidden, intermediate) = inputs[0][0], layer.w2.shape
-    moved = (layer.w13.nbytes + layer.w2.nbytes) * chosen / experts + 2 * x.nbytes
-    rate = measure.matmul_rate(x.device, fp8=layer.activation_precision == "fp8")
-    return max(moved / measure.bandwidth(x.device), 6 * rows * hidden * intermediate / rate)
+    return seconds_for(layer, inputs[0][0], chosen, rows)
 
 
 def seconds(layer: FusedMoE, inputs: list[tuple[torch.Tensor, ...]], load: str) -> float:

@@ -9,12 +9,10 @@ import argparse
 import contextlib
 import dataclasses
 import functools
-import importlib.util
 import json
 import multiprocessing
 import os
 import random
-import shutil
 import statistics
 import sys
 import tempfile
@@ -223,14 +221,8 @@ class Engine:
 
 def tuning_tables() -> str:
     """Also the other way: for the MoE blocks with a shared expert, vLLM has only an H100's table."""
-    folder, (package,) = (
-        vllm_setup.tuning_tables(),
-        importlib.util.find_spec("vllm").submodule_search_locations,
-    )
-    tables = Path(package, "model_executor/layers/fused_moe/configs")
-    for table in tables.glob("E=256,N=512,device_name=NVIDIA_H100_80GB_HBM3*"):
-        if not (tables / (name := table.name.replace("NVIDIA_H100_80GB_HBM3", "NVIDIA_H200"))).exists():
-            shutil.copyfile(table, Path(folder, name))
+    folder = vllm_setup.tuning_tables()
+    vllm_setup.lend_tables(folder, vllm_setup.H100, vllm_setup.H200, layers="E=256,N=512,")
     return folder
 
 

@@ -1,4 +1,4 @@
-"""All that exists only for the files and programs of earlier releases. It imports only on demand."""
+"""Migrations of earlier releases' files and programs. It imports only on demand."""
 
 import dataclasses
 import functools

@@ -222,10 +222,7 @@ class FusedMoE(ExpertState):
 
     def _beside(self, module: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor) -> torch.Tensor:
         self._check_width(x)
-        is_at_risk = self._options.batch_invariant and not (
-            isinstance(module, FusedMoE) and module.batch_invariant
-        )
-        return at_fixed_height(module, x) if is_at_risk else module(x)
+        return beside(module, x, self._options.batch_invariant)
 
     def experts(
         self,
@@ -324,3 +321,11 @@ class FusedMoE(ExpertState):
     def extra_repr(self) -> str:
         w13, w2, routing, _ = self._parts
         return f"w13={w13}, w2={w2}, top_k={routing.top_k}, {self.activation.name}, backend={self.backend}"
+
+
+def beside(
+    module: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor, batch_invariant: bool
+) -> torch.Tensor:
+    """Runs a module that belongs with a layer: at a fixed height, if only the layer is batch invariant."""
+    is_at_risk = batch_invariant and not (isinstance(module, FusedMoE) and module.batch_invariant)
+    return at_fixed_height(module, x) if is_at_risk else module(x)

@@ -9,8 +9,7 @@ from torch import nn
 
 from ..common.checks import FLOATS, check_tensor, check_type
 from ..common.torch_internals import is_autocasting, is_hooked
-from ..layer import FusedMoE
-from ..reference.logits import at_fixed_height
+from ..layer import FusedMoE, beside
 from ..runtime import ops
 from ..runtime.routers import linear_of
 from ..runtime.runner import WORKSPACE_IN_USE
@@ -37,10 +36,7 @@ class Frame(nn.Module):
         super().__setattr__(name, value)
 
     def _run(self, module: Rows | None, x: torch.Tensor) -> torch.Tensor:
-        if module is None:
-            return x
-        is_at_risk = self.batch_invariant and not (isinstance(module, FusedMoE) and module.batch_invariant)
-        return at_fixed_height(module, x) if is_at_risk else module(x)
+        return x if module is None else beside(module, x, self.batch_invariant)
 
     def _logits(self, x: torch.Tensor, backend: str) -> torch.Tensor:
         router = self.router

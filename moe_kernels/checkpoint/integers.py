@@ -40,10 +40,7 @@ def _unsigned(values: torch.Tensor, bits: int) -> torch.Tensor:
 
 
 def _from_bytes(values: torch.Tensor, bits: int) -> torch.Tensor:
-    if bits == 8:
-        return values
-    fields = _unsigned(values, bits)
-    return fields[:, 0::2] | fields[:, 1::2] << 4
+    return values if bits == 8 else conventions.paired(_unsigned(values, bits))
 
 
 def _gptq_zero_points(*, v1: bool, borrowed: bool = False) -> _Storage:

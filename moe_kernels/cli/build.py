@@ -25,6 +25,7 @@ from ..cutlass.family import family
 from ..cutlass.rules import Rules
 from ..cutlass.stock import source as stock_source
 from ..cutlass.stock import tiles
+from ..cutlass.stock.chip import target
 from ..formats.dense import DTYPES
 from ..jit import build, cache, export, toolchain
 from ..jit.export import Unit
@@ -144,7 +145,7 @@ def _list_units(arch: int, dtype: torch.dtype) -> Iterator[Unit]:
     yield Unit("grouped_gemm: the reader of lists", stock_source.reader_source(), build.HOST)
     for k_major, order in ((False, "row"), (True, "column")):
         text = stock_source.list_source(config, dtype, dtype, k_major)
-        yield Unit(f"grouped_gemm: {order}-major B", text, f"{arch}{'a' * (arch == 90)}")
+        yield Unit(f"grouped_gemm: {order}-major B", text, target(divmod(arch, 10), config.arch))
 
 
 def _units(args: argparse.Namespace) -> Iterator[Unit]:

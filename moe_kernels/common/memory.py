@@ -11,6 +11,10 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def round_up(size: int, step: int) -> int:
+    return size + -size % step
+
+
 def ceil_power_of_2(n: int) -> int:
     return 1 << (n - 1).bit_length()
 

@@ -6,6 +6,7 @@ import torch
 from torch.nn.functional import pad
 
 from ..common.checks import check_tensor
+from ..common.memory import round_up
 from . import dense, mxfp8, nvfp4
 
 TILE_ROWS, TILE_COLUMNS = 128, 4
@@ -45,7 +46,7 @@ class Converter(Protocol):
 
 
 def padded_shape(rows: int, columns: int) -> tuple[int, int]:
-    return rows + -rows % TILE_ROWS, columns + -columns % TILE_COLUMNS
+    return round_up(rows, TILE_ROWS), round_up(columns, TILE_COLUMNS)
 
 
 def zeros_for(x: torch.Tensor, groups: Groups | None) -> tuple[torch.Tensor, torch.Tensor]:

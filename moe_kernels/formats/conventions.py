@@ -29,6 +29,11 @@ def _fields(words: torch.Tensor, bits: int) -> torch.Tensor:
     return fields.unflatten(-1, (-1, 32 // bits))
 
 
+def paired(codes: torch.Tensor) -> torch.Tensor:
+    """uint8 `[..., K]` of 4 bits each, to bytes `[..., K/2]`. The even column is the low nibble."""
+    return codes[..., 0::2] | codes[..., 1::2] << 4
+
+
 def compressed_weights(packed: torch.Tensor, bits: int) -> torch.Tensor:
     """compressed-tensors' `weight_packed` `[..., N, K*bits/32]`. With 4 bits, the result may be a view."""
     if bits not in (4, 8):

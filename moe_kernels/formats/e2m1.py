@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 
+from .conventions import paired
+
 MAX = 6.0
 SIGNS = 0x88  # of the two codes in a byte
 _MIDPOINTS = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)
@@ -31,7 +33,7 @@ def encode(values: torch.Tensor) -> torch.Tensor:
     codes = values.signbit().to(torch.uint8) << 3
     for below, midpoint in enumerate(_MIDPOINTS):
         codes += magnitude >= midpoint if below % 2 else magnitude > midpoint
-    return codes[..., 0::2] | codes[..., 1::2] << 4
+    return paired(codes)
 
 
 # The fields of a `Format` that has these elements.

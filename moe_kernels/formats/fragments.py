@@ -16,7 +16,7 @@ from dataclasses import dataclass
 import torch
 from torch.nn.functional import pad
 
-from ..common.memory import ceil_div
+from ..common.memory import ceil_div, round_up
 
 Tensors = dict[str, torch.Tensor]  # of a run of experts, by name
 
@@ -103,7 +103,7 @@ class Fragments:
 
     def shape(self, n: int, k: int, group: int, group_bytes: int) -> tuple[int, int, int]:
         tail = ROWS * self.columns // self.span(k, group) * group_bytes
-        return ceil_div(n, ROWS), ceil_div(k, self.columns), CODE_BYTES + tail + -tail % 16
+        return ceil_div(n, ROWS), ceil_div(k, self.columns), CODE_BYTES + round_up(tail, 16)
 
     def _fields(self, blocks: torch.Tensor, span: int, sizes: list[int]) -> list[torch.Tensor]:
         """Views `[e, N/8, blocks, 8, bytes]` of what follows the codes, whose elements have these sizes."""

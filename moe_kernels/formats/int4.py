@@ -5,6 +5,7 @@ from functools import partial
 import torch
 
 from .base import Format
+from .conventions import paired
 from .fragments import BF16_LAYOUT, BF16_SPREAD, FP8_LAYOUT, ILLEGAL, LAYOUT, Fragments, Tensors
 from .scales import Scaling
 
@@ -27,7 +28,7 @@ def _encode(matrix: torch.Tensor, scaling: Scaling) -> Tensors:
     scale = (groups.abs().amax(-1) / _STEPS).bfloat16()
     step = scale.float()[..., None]
     codes = (torch.where(step > 0, groups / step, 0).round() + ZERO_POINT).clamp(0, 15).flatten(1).byte()
-    return {"data": codes[:, 0::2] | codes[:, 1::2] << 4, "scale": scale}
+    return {"data": paired(codes), "scale": scale}
 
 
 def _recode(tensors: Tensors) -> tuple[Tensors, torch.Tensor]:

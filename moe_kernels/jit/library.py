@@ -32,7 +32,7 @@ def open_library(path: Path) -> ctypes.CDLL:
 class Library:
     """`moe_load()` readies the kernels on the current device; `moe_run(arguments)` launches them."""
 
-    def __init__(self, source: str, device: torch.device, arch: str = "90a") -> None:
+    def __init__(self, source: str, device: torch.device, arch: str) -> None:
         self.path = build.library_for(source, arch)
         library = open_library(self.path)
         self._run = library.moe_run  # bytes pass as a pointer, and sooner without argtypes

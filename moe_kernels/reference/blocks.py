@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
+from ..common.memory import round_up
 from ..formats import blocks, e2m1
 from ..formats.blocks import NVFP4, TILE_ROWS, Groups, Operand
 from ..formats.scales import to_e4m3
@@ -29,7 +30,7 @@ def _spans(
                 f"expert_offsets: expected groups within {rows} rows, "
                 f"got {count} from row {first} in group {group}"
             )
-        scale_end = scale_first + count + -count % TILE_ROWS
+        scale_end = scale_first + round_up(count, TILE_ROWS)
         if scales is not None and (scale_first % TILE_ROWS or scale_first < 0 or scale_end > len(scales)):
             raise ValueError(
                 f"sf_offsets: expected whole tiles of {TILE_ROWS} within {len(scales)} rows of scales, "

@@ -16,7 +16,6 @@ from ..common.torch_internals import dispatch_modes, in_forward_ad, is_jit_traci
 from ..spec.activation import Activation
 from ..spec.arrival import arrival_of
 from ..spec.linear import Linear
-from ..spec.norm import NORM_TENSORS
 from ..spec.problems import Options
 from ..spec.routing import ROUTING_TENSORS, Routing
 from ..spec.shared import stacks_of
@@ -44,6 +43,8 @@ from .schemas import (
     write_activation,
     write_layer,
     write_lora,
+    write_norm,
+    write_routing,
     write_shared,
     write_weights,
 )
@@ -243,13 +244,11 @@ def call_layer(
     dtype: torch.dtype | None = None,
 ) -> torch.Tensor:
     """`routing` matters for logits alone, and the result's `dtype` for fp8 tokens."""
-    layer = write_layer(w13, w2, options)
+    layer = write_layer(w13, w2, options) | write_norm(tokens.norm)
     if tokens.x_scale is None:
         check_tensor("x", tokens.x, FLOATS)
     else:
         layer |= {"x_scale": tokens.x_scale, "out_dtype": dtype}
-    if tokens.norm is not None:
-        layer |= {f"norm_{name}": getattr(tokens.norm, name) for name in NORM_TENSORS}
     if isinstance(tokens, Batched):
         check_tensor("counts", tokens.counts, INTEGERS)
         result = torch.ops.moe_kernels.batched_experts(tokens.x, tokens.counts, tokens.expected_rows, **layer)
@@ -261,9 +260,7 @@ def call_layer(
         return deliver(
             torch.ops.moe_kernels.fused_experts(tokens.x, tokens.weights, tokens.ids, **layer), out
         )
-    layer |= {name: getattr(routing, name) for name in ROUTING_FIELDS}
-    layer |= {name: getattr(routing, field) for name, field in ROUTING_TENSORS.items()}
-    layer |= {"scale": float(routing.scale), "token_ids": tokens.token_ids}
+    layer |= write_routing(routing, tokens.token_ids)
     if tokens.table is not None:
         check_token_ids(tokens.token_ids, tokens.x.shape[:-1], tokens.x.device)
     if tokens.shared is not None:

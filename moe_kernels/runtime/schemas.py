@@ -13,6 +13,7 @@ from ..spec.linear import Linear
 from ..spec.lora import ExpertLoRA, rank_of
 from ..spec.norm import NORM_TENSORS, ExpertNorm
 from ..spec.problems import Options
+from ..spec.routing import ROUTING_TENSORS, Routing
 from ..spec.shared import Shared
 from ..spec.tokens import Chosen, Scored
 from ..spec.weights import ExpertWeights
@@ -83,6 +84,12 @@ def read_layer(given: Arguments) -> tuple[ExpertWeights, ExpertWeights, Options]
     return read_weights("w13", given), read_weights("w2", given), options
 
 
+def write_routing(routing: Routing, token_ids: torch.Tensor | None) -> Arguments:
+    fields = {name: getattr(routing, name) for name in ROUTING_FIELDS}
+    tensors = {name: getattr(routing, field) for name, field in ROUTING_TENSORS.items()}
+    return fields | tensors | {"scale": float(routing.scale), "token_ids": token_ids}
+
+
 # An operation has at most 64 arguments, so a shared expert's go into lists by their kind. `shared_fields`
 # has a word for each: `name:tensor`, `name:number`, `name:3` for so many sizes, or `name=value`.
 SHARED_SCHEMA = "str shared_fields, Tensor[] shared_tensors, int[] shared_sizes, float[] shared_numbers"
@@ -138,6 +145,10 @@ def read_lora(given: Arguments, tokens: Scored | Chosen) -> int:
         tokens.lora = ExpertLoRA._of([given[name] for name in _FACTORS], given["lora_halves"])
         tokens.lora_ids = given["lora_ids"]
     return rank_of(tokens.lora, tokens.lora_ids)
+
+
+def write_norm(norm: ExpertNorm | None) -> Arguments:
+    return {f"norm_{name}": getattr(norm, name, None) for name in NORM_TENSORS}
 
 
 def read_norm(given: Arguments) -> ExpertNorm | None:

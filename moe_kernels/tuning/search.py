@@ -21,7 +21,7 @@ from ..runtime import dispatch, runner, tuned
 from ..runtime.tuned import Setting
 from ..spec.problems import LayerProblem
 from ..spec.switches import switch
-from ..spec.workspace import MAX_CHUNK_TOKENS, chunk_tokens
+from ..spec.workspace import MAX_CHUNK_TOKENS
 from .child import Child
 
 TOKENS = tuple(1 << power for power in range(14))
@@ -62,7 +62,7 @@ class Search:
         self.problem, self._backend, self._child = problem, backend, child
         self._others = [] if problem.batch_invariant else [name for name in others if name != backend]
         self._has_variants = backend == "cutlass" and chips.in_use(problem.device) == RULES.chip
-        self.most_tokens = chunk_tokens(problem.w2, problem.top_k)
+        self.most_tokens = problem.chunk
         self.unbuilt: dict[Kernels, str] = {}
         self._failed: set[Setting] = set()  # they are not tried again at other token counts
 

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
+from ...common.memory import ceil_div
 from ...cutlass import sm90, support
 from ...cutlass.gpu import Gpu
 from ...cutlass.launch import LayerPacker, MatmulPacker
 from ...spec.problems import LayerProblem, MatmulProblem
 from ...spec.tokens import Grouped, Scored
-from ...spec.workspace import chunk_tokens
 from . import arrays, handler
 from .weights import ExpertWeights
 
@@ -29,10 +29,6 @@ class _Buffer:
     shape: tuple[int, ...]
     dtype: torch.dtype
     number: int
-
-    @property
-    def itemsize(self) -> int:
-        return self.dtype.itemsize
 
     def data_ptr(self) -> int:
         return 0 if 0 in self.shape else _PLACEHOLDER + self.number  # as PyTorch has it
@@ -113,12 +109,12 @@ def layer(problem: LayerProblem, gpu: Gpu) -> Callable[..., jax.Array]:
         tokens = Scored(*map(call.operand, (x, expert_map, logits, score_bias)))
         weights, plan = (call.weights(w13), call.weights(w2)), packer.plan(tokens)
         out = call.result(x.shape, x.dtype, overwrites=tokens.x if in_place else None)
-        words = -(-plan.scratch_bytes // 4)  # 2 GiB of bytes would overflow int32
+        words = ceil_div(plan.scratch_bytes, 4)  # 2 GiB of bytes would overflow int32
         scratch = call.result((words,), jnp.int32).data_ptr()
         return call.emit(library, packer.pack(tokens, weights, out, plan, scratch, 0))
 
     def run(x: jax.Array, logits: jax.Array, *rest: Any) -> jax.Array:
-        chunks = -(-x.shape[0] // chunk_tokens(problem.w2, problem.top_k))
+        chunks = ceil_div(x.shape[0], problem.chunk)
         if chunks == 1:
             return run_chunk(x, logits, *rest)
         parts = zip(jnp.array_split(x, chunks), jnp.array_split(logits, chunks), strict=True)

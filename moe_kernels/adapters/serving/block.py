@@ -56,18 +56,9 @@ def attempt(served: ServedExperts, part: str) -> Iterator[None]:
 
 
 class Router:
-    """Gives the logits of a linear `module`, in the dtype in which it gives them. Else raises `Unserved`.
+    """Gives the logits of a linear `module`, in the dtype in which it gives them. Else raises `Unserved`."""
 
-    If the framework computes them by other means than calling the module, that is `call`.
-    """
-
-    def __init__(
-        self,
-        served: ServedExperts,
-        layer: nn.Module,
-        module: nn.Module,
-        call: Callable[[torch.Tensor], Any] | None = None,
-    ) -> None:
+    def __init__(self, served: ServedExperts, layer: nn.Module, module: nn.Module) -> None:
         routed, dtype = served.weights(layer)[1], served.dtype
         check_plain(module, served.device)
         self._module, self._dtype = module, dtype
@@ -83,7 +74,7 @@ class Router:
         )
         if reason := why_slower(matrix, served.backend, routed, self._build):
             raise Unserved(reason)
-        self._dtype = probes.logits_dtype(call or module, weight, bias, dtype)
+        self._dtype = probes.logits_dtype(module, weight, bias, dtype)
         self(x)  # the first call must not come during the capture of a graph
 
     def _matrix(self) -> Linear:
@@ -100,8 +91,8 @@ class Router:
 class SharedExpert:
     """Reads an `mlp` for the `shared=` of `ServedExperts`, whose kernels it builds. Else raises `Unserved`.
 
-    `gate` is the linear layer whose sigmoid weights the output. If `mlp` does not apply it, `call` is the
-    function that applies both. We add that rank's output, times `scale`, to its routed experts'.
+    `gate` is the linear layer whose sigmoid weights the output, and `mlp` applies it. We add that rank's
+    output, times `scale`, to its routed experts'.
     """
 
     def __init__(
@@ -111,7 +102,6 @@ class SharedExpert:
         mlp: nn.Module,
         gate: nn.Module | None = None,
         *,
-        call: Callable[[torch.Tensor], Any] | None = None,
         scale: float = 1.0,
     ) -> None:
         routed, children = served.weights(layer)[1], dict(mlp.named_children())
@@ -139,7 +129,7 @@ class SharedExpert:
         def build() -> dispatch.Choice[Any]:
             """The probe runs the framework's kernels, which may need compiling, so it waits for the rule."""
             candidates = self._options.activation, SILU
-            found = probes.shared_activation(call or mlp, self._matrices, candidates, self._dtype)
+            found = probes.shared_activation(mlp, self._matrices, candidates, self._dtype)
             self._options = self._options._replace(activation=found)
             return served.runner(layer, self.fetch()).choice
 

@@ -24,10 +24,6 @@ TESTED_FAMILIES = (
 MXFP4_STEP = 64  # columns, to which the servers' own methods for mxfp4 pad a rank's width
 
 
-def round_up(size: int, step: int) -> int:
-    return size + -size % step
-
-
 def scheme_of(kind: ModelDescription) -> Scheme | None:
     """Raises `Unserved` for all that neither server hands over."""
     (scheme, down), routing = kind._stored()[0], kind.routing

@@ -33,17 +33,13 @@ def _words(data: torch.Tensor) -> torch.Tensor:
     return data.contiguous().view(-1).view(torch.int32).view(*data.shape[:-1], -1)
 
 
-def _pairs(fields: torch.Tensor) -> torch.Tensor:
-    return fields[..., 0::2] | fields[..., 1::2] << 4
-
-
 def _compressed_words(data: torch.Tensor, bits: int) -> torch.Tensor:
     return _words(data if bits == 4 else data.view(torch.uint8) ^ 0x80)
 
 
 def _awq_words(fields: torch.Tensor) -> torch.Tensor:
     """`[E, N, columns]` to `[E, columns, N/8]`."""
-    return _words(_pairs(fields.mT.unflatten(-1, (-1, 8))[..., _AWQ_ROWS]).flatten(-2))
+    return _words(conventions.paired(fields.mT.unflatten(-1, (-1, 8))[..., _AWQ_ROWS]).flatten(-2))
 
 
 def _awq_weight_words(data: torch.Tensor) -> torch.Tensor:
@@ -72,7 +68,7 @@ def compressed(bits: int) -> Packing:
     zero_points = partial(conventions.compressed_zero_points, bits=bits)
     return {
         "data": Translation(weights, partial(_compressed_words, bits=bits)),
-        "zero_point": Translation(zero_points, lambda fields: _words(_pairs(fields.mT)).mT),
+        "zero_point": Translation(zero_points, lambda fields: _words(conventions.paired(fields.mT)).mT),
     }
 
 
@@ -90,6 +86,6 @@ def wna16(bits: int, gptq_version: int | None) -> Packing:
         "data": Translation(lambda data: weights(_words(data)), partial(_compressed_words, bits=bits)),
         "zero_point": Translation(
             lambda pairs: conventions.gptq_zero_points(_words(pairs.mT - added), bits, v1=v1),
-            lambda fields: _pairs(fields.mT - int(v1) & 15).mT + added,
+            lambda fields: conventions.paired(fields.mT - int(v1) & 15).mT + added,
         ),
     }

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ...common.memory import round_up
 from ...formats.base import CHECKPOINT
 from ...spec.weights import ExpertWeights, as_checkpoint
 from .schemes import Scheme
@@ -108,7 +109,7 @@ class Parameters:
         memory, end = getattr(layer, data).untyped_storage(), self._as_loaded[data].nbytes
         for name in names:
             like = self._as_loaded[name]
-            if (start := end + -end % like.itemsize) + like.nbytes <= memory.nbytes():
+            if (start := round_up(end, like.itemsize)) + like.nbytes <= memory.nbytes():
                 places[name], end = _place(memory, start, like), start + like.nbytes
         return places
 

@@ -6,6 +6,7 @@ import torch
 
 from ...common.checks import FLOATS, dtype_name
 from ...formats import microscaling, nvfp4
+from ...formats.scales import E8M0
 from .policy import Unserved
 
 # For each field of `ExpertWeights`, what follows `w13_` or `w2_` in the name of its parameter.
@@ -23,8 +24,6 @@ WORDS, TRANSPOSED_WORDS, BYTES, SIGNED_BYTES = (
     "bytes",
     "signed bytes",
 )
-
-_E8M0 = (torch.uint8, torch.float8_e8m0fnu)
 
 
 def recognise(parameters: Mapping[str, torch.Tensor]) -> str:
@@ -57,7 +56,7 @@ def _classify(data: torch.Tensor, scale: torch.Tensor | None, has_global: bool, 
         return TRANSPOSED_WORDS if getattr(data, "is_transposed", False) else WORDS
     per_byte = hidden / data.shape[2]
     group = hidden / scale.shape[2] if scale.dim() == 3 and scale.shape[1] == data.shape[1] else None
-    is_mx, is_float = scale.dtype in _E8M0 and group == microscaling.GROUP, scale.dtype in FLOATS
+    is_mx, is_float = scale.dtype in E8M0 and group == microscaling.GROUP, scale.dtype in FLOATS
     if has_global:
         is_nvfp4 = (data.dtype, per_byte, scale.dtype, group) == (
             torch.uint8,

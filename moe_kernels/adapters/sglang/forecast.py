@@ -7,6 +7,7 @@ import torch
 
 from ...checkpoint import ModelDescription
 from ...checkpoint.schemes import Scheme
+from ...common.memory import round_up
 from ...spec.activation import Activation
 from ...spec.problems import LayerProblem
 from ...spec.routing import Routing
@@ -57,7 +58,7 @@ def _declares_precision(kind: ModelDescription) -> bool:
 def _rank(kind: ModelDescription, stored: Scheme | None, tp: int) -> ModelDescription:
     width = common.even_width(kind, tp)
     if _has_mxfp4_method(kind):
-        width = common.round_up(width, common.MXFP4_STEP)
+        width = round_up(width, common.MXFP4_STEP)
     scheme = common.as_held(kind, stored, width)
     if scheme is None:
         return common.held_by_rank(kind, width, None)

@@ -6,7 +6,6 @@ import torch
 
 from ...common.checks import FLOATS
 from ...runtime import ops, schemas
-from ...spec.norm import NORM_TENSORS
 from ...spec.problems import Options
 from ...spec.routing import Routing
 from ...spec.tokens import Scored
@@ -66,7 +65,6 @@ def call_layer(
     """As `ops.call_layer`, for a shared expert whose `w13` holds only the gate's matrix."""
     assert tokens.shared is not None
     given = schemas.write_shared(tokens.shared) | schemas.write_layer(w13, w2, options)
-    given |= {name: getattr(routing, name) for name in schemas.ROUTING_FIELDS}
-    given |= {f"norm_{name}": getattr(tokens.norm, name, None) for name in NORM_TENSORS}
-    given |= {"x": tokens.x, "router_logits": tokens.logits, "expert_map": None, "score_bias": routing.bias}
+    given |= schemas.write_routing(routing, tokens.token_ids) | schemas.write_norm(tokens.norm)
+    given |= {"x": tokens.x, "router_logits": tokens.logits, "expert_map": tokens.expert_map}
     return torch.ops.moe_kernels.fused_block_of_halves(shared_up=up, **given)

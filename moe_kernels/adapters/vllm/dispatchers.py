@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from ...common.memory import round_up
 from ...spec.arrival import Arrival
 from ..serving import arrivals
 from ..serving.policy import Unserved
@@ -29,7 +30,7 @@ class Dispatcher(NamedTuple):
     def padded(self, hidden: int) -> int:
         if self.widths and hidden > self.widths[-1]:
             raise Unserved(f"a hidden size of {hidden}, which this dispatcher cannot send")
-        return next((width for width in self.widths if width >= hidden), hidden + -hidden % self.step)
+        return next((width for width in self.widths if width >= hidden), round_up(hidden, self.step))
 
     def check_weights(self, on_input: bool, top_k: int) -> None:
         """A batched token is weighted by its sender, once for all of its experts."""

@@ -9,6 +9,7 @@ import torch
 from ...checkpoint import ModelDescription, inventory
 from ...checkpoint.schemes import Scheme
 from ...common.errors import Declined
+from ...common.memory import round_up
 from ...formats import mxfp4
 from ...runtime import dispatch
 from ...spec.activation import Activation
@@ -50,7 +51,7 @@ def _by_blocks(kind: ModelDescription, scheme: Scheme, width: int) -> ModelDescr
         return common.held_by_rank(kind, width, dataclasses.replace(scheme, block=(side, side)))
     if rows != columns or kind.intermediate % rows or kind.hidden % rows:
         raise Unserved(f"blocks of {rows}x{columns} in shards of {width} columns")
-    return common.held_by_rank(kind, common.round_up(width, rows), scheme)
+    return common.held_by_rank(kind, round_up(width, rows), scheme)
 
 
 def _widths(kind: ModelDescription, tp: int) -> list[int]:
@@ -59,7 +60,7 @@ def _widths(kind: ModelDescription, tp: int) -> list[int]:
         width = max(width, _LEAST_WIDTHS.get(kind.model_type, 0))
     if kind.format != "mxfp4":
         return [width]
-    padded = common.round_up(width, common.MXFP4_STEP)
+    padded = round_up(width, common.MXFP4_STEP)
     # vLLM 0.35 does not pad compressed-tensors' mxfp4, where it holds whole groups.
     return [padded, width] if kind._method == "compressed-tensors" and width % mxfp4.GROUP == 0 else [padded]
 

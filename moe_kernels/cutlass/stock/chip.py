@@ -54,16 +54,21 @@ def is_checked(device: torch.device) -> bool:
     return on_trial or _mark(device).exists()
 
 
+def target(card: tuple[int, int], arch: int) -> str:
+    """What a kernel of `arch` is compiled for, to run there. 80 stands for code that any later chip runs."""
+    return "{}{}".format(*card) + "a" * (arch > 80)
+
+
 class Program:
     """A library of `csrc/stock/` on one device."""
 
     def __init__(self, text: str, device: torch.device, arch: int) -> None:
-        """`arch` is the kernel's; 80 stands for code that any later chip runs."""
+        """`arch` is the kernel's."""
         if arch >= 100 and not is_checked(device):
             raise Declined(
                 "its Blackwell kernels have not been checked on this machine; run `moe-kernels doctor`"
             )
-        self._library = Library(text, device, "{}{}".format(*capability(device)) + "a" * (arch > 80))
+        self._library = Library(text, device, target(capability(device), arch))
         self._device, self._sms = device, torch.cuda.get_device_properties(device).multi_processor_count
 
     def __call__(self, struct: str, problems: int = 0, tail: bytes = b"", **members: Any) -> None:

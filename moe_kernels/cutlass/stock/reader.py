@@ -8,6 +8,7 @@ from collections.abc import Callable
 import torch
 
 from ...common.errors import Declined
+from ...common.memory import round_up
 from ...jit import args, build
 from . import source
 
@@ -79,7 +80,7 @@ class Reader:
             (m, k), n = a.shape, b.shape[1]
             if max(m, n, k) > MAX_SIDE:
                 raise ValueError(f"As[{index}], Bs[{index}]: expected no side above the limit of {MAX_SIDE}")
-            n, k = n + -n % 8, max(k + -k % step, step)
+            n, k = round_up(n, 8), max(round_up(k, step), step)
             tensors[index::count] = (
                 _readable(a, m, k, self._dtype),
                 _readable(b.T, n, k, self._dtype).T if self._k_major else _readable(b, k, n, self._dtype),
