@@ -45,9 +45,7 @@ class Schedule:
     up: Tiling | Gemv
     down: Tiling | Gemv
     overlap: bool = False  # down starts on the experts that up has finished, and fills up's last wave
-    guess_first_tile: bool = (
-        False  # up prefetches weights while the plan is made; tuning files name it
-    )
+    guess_first_tile: bool = False  # up prefetches weights while the plan is made; tuning files name it
     weights_read_once: bool = False  # they are the first to leave L2, as always in a down that combines
     discard_scratch: bool = False  # the combine drops it from L2 unwritten
     up_stages_in_flight: int = 0  # 0: no limit

@@ -120,10 +120,9 @@ def test_batch_invariance_pads_for_no_router_and_no_shared_expert(architecture, 
     (model := _tiny(architecture, unusual=True)).save(tmp_path, published=True)
     options = {"layer": model.layers[-1], "dtype": torch.bfloat16, "batch_invariant": True}
     layer, x, padded = FusedMoE.from_pretrained(tmp_path, **options), X.bfloat16(), []
-    for place in ("layer", "checkpoint.frame"):
-        monkeypatch.setattr(
-            f"moe_kernels.{place}.at_fixed_height", lambda f, x: padded.append(f) or at_fixed_height(f, x)
-        )
+    monkeypatch.setattr(
+        "moe_kernels.layer.at_fixed_height", lambda f, x: padded.append(f) or at_fixed_height(f, x)
+    )
     assert layer(x[:1, :3], token_ids=TOKEN_IDS[:1, :3]).equal(layer(x, token_ids=TOKEN_IDS)[:1, :3])
     frame = getattr(layer, "frame", None)
     steps = [frame.before, frame.after, frame.last, *frame.router.children()][:4] if frame else []
