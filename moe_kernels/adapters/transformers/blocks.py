@@ -14,7 +14,7 @@ from torch.nn.modules import module as all_modules
 
 from ...common.errors import Declined
 from ...common.torch_internals import is_autocasting
-from ...reference.logits import at_fixed_height
+from ...layer import beside
 from ...runtime import dispatch, logits, ops
 from ...runtime.runner import Runner, layer_runner
 from ...spec.linear import Linear
@@ -162,7 +162,7 @@ class WholeBlock(nn.Module):
         else:
             y = ops.call_layer(tokens, w13, w2, routing, layer._options, None)
         if shared is None and self._anatomy.shared is not None:
-            y = y + (at_fixed_height(self._call_shared, x) if layer.batch_invariant else self._call_shared(x))
+            y = y + beside(self._call_shared, x, layer.batch_invariant)
         if form.second is None:
             return y
         scores = scores.flatten(0, -2)
